@@ -1,0 +1,316 @@
+// Memory is read once, in blocks that stay in the L1 cache for two short loops:
+//
+//   Survey  counts signs and finds the extremes, on the raw bits and so in the narrowest lanes.
+//   Sum     adds, in double, each value's distance from the first one, and its square.
+//
+// Both assume finite values. When the survey's extremes show others, Scrub counts them and puts a
+// finite stand-in in their place. Highway compiles this file once for each instruction set.
+#include "kernels/cpu/reduce.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <functional>
+#include <optional>
+
+#include "kernels/census.h"
+#include "kernels/cpu/keep_denormals.h"
+#include "kernels/format.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/reduce.cc"
+#include <hwy/foreach_target.h>  // Must come before highway.h.
+#include <hwy/highway.h>
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace healthpill::cpu::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr size_t kBlockValues = 2048;
+constexpr size_t kSumUnroll = 4;
+
+// A block is a multiple of this many values, so that no loop has a ragged end.
+template <class Format>
+size_t Granule() {
+  return std::max(kSumUnroll * hn::Lanes(hn::ScalableTag<double>()),
+                  hn::Lanes(hn::ScalableTag<typename Format::Stored>()));
+}
+
+// Values may lie at any address: they are read only through this and hn::LoadU.
+template <class T>
+T ReadUnaligned(const T* address) {
+  T value;
+  std::memcpy(&value, static_cast<const void*>(address), sizeof value);
+  return value;
+}
+
+template <class Format, class Stored = typename Format::Stored>
+Tally ReduceCarefully(const Stored* values, size_t count) {
+  auto census = Census<typename Format::Value>::Empty();
+  for (size_t i = 0; i < count; ++i) census.Add(Format::Decode(ReadUnaligned(values + i)));
+  ShiftedSums sums{};
+  for (size_t i = 0; i < count; ++i) {
+    sums.Add(census.DistanceFromMin(Format::Decode(ReadUnaligned(values + i))));
+  }
+  return census.ToTally(count, sums);
+}
+
+// Loads integers with their true values in lanes of their own width.
+template <class Format, class D>
+hn::Vec<D> LoadIntegers(D d, const hn::TFromD<D>* values) {
+  const auto bits = hn::LoadU(d, values);
+  if constexpr (std::is_same_v<Format, BoolFormat>) {
+    return hn::Min(bits, hn::Set(d, 1));
+  } else if constexpr (Format::kSpareBits > 0) {
+    return hn::ShiftRight<Format::kSpareBits>(hn::ShiftLeft<Format::kSpareBits>(bits));
+  } else {
+    return bits;
+  }
+}
+
+// Turns the bits of floats into signed integers of the same order, with -0.0 at -1, and back.
+template <class Format, class D>
+hn::Vec<D> FlipNegatives(D d, hn::Vec<D> bits) {
+  return hn::Xor(bits, hn::And(hn::BroadcastSignBit(bits), hn::Set(d, Format::kMagnitudeMask)));
+}
+
+// The census of a block, or nothing if it has a non-finite value.
+template <class Format, class Stored = typename Format::Stored>
+std::optional<Census<typename Format::Value>> Survey(const Stored* values, size_t count) {
+  using Key = std::conditional_t<Format::kFloating, std::make_signed_t<Stored>, Stored>;
+  const hn::ScalableTag<Key> d;
+  auto min = hn::Set(d, std::numeric_limits<Key>::max());
+  auto max = hn::Set(d, std::numeric_limits<Key>::min());
+  size_t negative = 0;
+  size_t positive = 0;
+  size_t hidden_nan = 0;
+#pragma GCC unroll 2
+  for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+    const auto* address = reinterpret_cast<const Key*>(values + i);
+    hn::Vec<decltype(d)> keys;
+    if constexpr (Format::kFloating) {
+      keys = FlipNegatives<Format>(d, hn::LoadU(d, address));
+      negative += hn::CountTrue(d, hn::Lt(keys, hn::Set(d, -1)));
+      if constexpr (Format::kSpecials == Specials::kNanAtNegativeZero) {
+        hidden_nan += hn::CountTrue(d, hn::Eq(keys, hn::Set(d, -1)));
+      }
+    } else {
+      keys = LoadIntegers<Format>(d, address);
+      negative += hn::CountTrue(d, hn::Lt(keys, hn::Zero(d)));
+    }
+    positive += hn::CountTrue(d, hn::Gt(keys, hn::Zero(d)));
+    min = hn::Min(min, keys);
+    max = hn::Max(max, keys);
+  }
+
+  // Highway has no horizontal minimum for 8-bit lanes.
+  std::array<Key, hn::MaxLanes(d)> lanes;
+  const auto extreme = [&](auto keys, auto better) HWY_ATTR {
+    hn::StoreU(keys, d, lanes.data());
+    Key best = lanes[0];
+    for (size_t i = 0; i < hn::Lanes(d); ++i) best = better(lanes[i], best) ? lanes[i] : best;
+    if constexpr (Format::kFloating) best ^= best < 0 ? Format::kMagnitudeMask : 0;
+    return Format::Decode(static_cast<Stored>(best));
+  };
+  Census<typename Format::Value> census{};
+  census.negative = negative;
+  census.positive = positive;
+  census.min = extreme(min, std::less());
+  census.max = extreme(max, std::greater());
+  if (hidden_nan > 0 || !IsFinite(census.min) || !IsFinite(census.max)) return std::nullopt;
+  return census;
+}
+
+// One vector of finite values. Narrow floats come out divided by Format::kWidenScale.
+template <class Format, class D, class Stored = typename Format::Stored>
+hn::Vec<D> LoadDoubles(D d, const Stored* values) {
+  const hn::Rebind<Stored, D> stored;
+  const hn::Rebind<int32_t, D> int32s;
+  const hn::Rebind<float, D> floats;
+  if constexpr (!Format::kFloating) {
+    const auto integers = LoadIntegers<Format>(stored, values);
+    if constexpr (sizeof(Stored) == 8) {
+      return hn::ConvertTo(d, hn::BitCast(hn::RebindToSigned<D>(), integers));
+    } else if constexpr (sizeof(Stored) == 4) {
+      return hn::PromoteTo(d, hn::BitCast(int32s, integers));
+    } else {
+      return hn::PromoteTo(d, hn::PromoteTo(int32s, integers));
+    }
+  } else if constexpr (sizeof(Stored) == 8) {
+    return hn::LoadU(d, reinterpret_cast<const double*>(values));
+  } else if constexpr (sizeof(Stored) == 4) {
+    return hn::PromoteTo(d, hn::LoadU(floats, reinterpret_cast<const float*>(values)));
+  } else {
+    // Not Highway's own float16 conversion, which is slow and inexact on some instruction sets.
+    const auto with_sign =
+        hn::BitCast(hn::RebindToSigned<decltype(stored)>(), hn::LoadU(stored, values));
+    const auto moved = hn::ShiftLeft<Format::kWidenShift>(hn::PromoteTo(int32s, with_sign));
+    const auto kept = hn::Set(int32s, INT32_MIN | Format::kMagnitudeMask << Format::kWidenShift);
+    return hn::PromoteTo(d, hn::BitCast(floats, hn::And(moved, kept)));
+  }
+}
+
+// Sums about `shift`. Meanwhile it fetches as many values from `upcoming` into the cache.
+template <class Format, class Stored = typename Format::Stored>
+ShiftedSums Sum(const Stored* values, size_t count, double shift, const Stored* upcoming) {
+  const hn::ScalableTag<double> d;
+  const auto add = [&](const Stored* address, auto& sum, auto& squares) HWY_ATTR {
+    auto distance = LoadDoubles<Format>(d, address);
+    if constexpr (Format::kFloating) {
+      distance = hn::MulSub(distance, hn::Set(d, Format::kWidenScale), hn::Set(d, shift));
+    } else {
+      distance = hn::Sub(distance, hn::Set(d, shift));
+    }
+    sum = hn::Add(sum, distance);
+    squares = hn::MulAdd(distance, distance, squares);
+  };
+  // Independent chains hide the latency of the additions.
+  std::array<hn::Vec<decltype(d)>, kSumUnroll> sums;
+  sums.fill(hn::Zero(d));
+  auto squares = sums;
+  for (size_t i = 0; i < count; i += kSumUnroll * hn::Lanes(d)) {
+#pragma GCC unroll 4
+    for (size_t chain = 0; chain < kSumUnroll; ++chain) {
+      const size_t at = i + chain * hn::Lanes(d);
+      if (chain * hn::Lanes(d) * sizeof(Stored) % 64 == 0) __builtin_prefetch(upcoming + at);
+      add(values + at, sums[chain], squares[chain]);
+    }
+  }
+  const auto total = [&](const auto& chains) HWY_ATTR {
+    const auto all = hn::Add(hn::Add(chains[0], chains[1]), hn::Add(chains[2], chains[3]));
+    return hn::GetLane(hn::SumOfLanes(d, all));
+  };
+  return {total(sums), total(squares)};
+}
+
+// Whether Sum's doubles hold every value in this range, and the sum of their squares.
+template <class Format>
+bool CanSum(double min, double max) {
+  if constexpr (Format::kFloating) return ScaleFor(min, max) == 1;
+  constexpr double kLimit = sizeof(typename Format::Stored) == 8 ? 0x1p53 : 0x1p31;
+  return min > -kLimit && max < kLimit;
+}
+
+template <class Format, class D>
+hn::Mask<D> NonFinite(D d, hn::Vec<D> bits) {
+  if constexpr (Format::kSpecials == Specials::kNanAtNegativeZero) {
+    return hn::Eq(bits, hn::Set(d, Format::kSignBit));
+  } else {
+    const hn::RebindToSigned<D> di;  // x86 compares signed lanes in one instruction.
+    const auto magnitude = hn::BitCast(di, hn::And(bits, hn::Set(d, Format::kMagnitudeMask)));
+    return hn::RebindMask(d, hn::Gt(magnitude, hn::Set(di, Format::kLargestFinite)));
+  }
+}
+
+// The first finite value, or zero if there is none.
+template <class Format, class Stored = typename Format::Stored>
+Stored FirstFinite(const Stored* values, size_t count) {
+  const hn::ScalableTag<Stored> d;
+  size_t i = 0;
+  while (i < count && hn::AllTrue(d, NonFinite<Format>(d, hn::LoadU(d, values + i)))) {
+    i += hn::Lanes(d);
+  }
+  while (i < count && !Format::IsFinite(ReadUnaligned(values + i))) ++i;
+  return i < count ? ReadUnaligned(values + i) : 0;
+}
+
+// Copies `values` to `out`, with `stand_in` in place of the non-finite ones, and takes the census
+// of the original.
+template <class Format, class Stored = typename Format::Stored>
+Census<typename Format::Value> Scrub(const Stored* values, size_t count, Stored stand_in,
+                                     Stored* out) {
+  const hn::ScalableTag<Stored> d;
+  size_t replaced = 0;
+  size_t neg_inf = 0;
+  size_t pos_inf = 0;
+  for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+    const auto bits = hn::LoadU(d, values + i);
+    const auto nonfinite = NonFinite<Format>(d, bits);
+    hn::StoreU(hn::IfThenElse(nonfinite, hn::Set(d, stand_in), bits), d, out + i);
+    replaced += hn::CountTrue(d, nonfinite);
+    if constexpr (Format::kSpecials == Specials::kIeee) {
+      neg_inf += hn::CountTrue(d, hn::Eq(bits, hn::Set(d, Format::kInfinity | Format::kSignBit)));
+      pos_inf += hn::CountTrue(d, hn::Eq(bits, hn::Set(d, Format::kInfinity)));
+    }
+  }
+  auto census = Census<typename Format::Value>::Empty();
+  if (replaced < count) {
+    census = *Survey<Format>(out, count);
+    census.negative -= Format::Decode(stand_in) < 0 ? replaced : 0;
+    census.positive -= Format::Decode(stand_in) > 0 ? replaced : 0;
+  }
+  census.nan = replaced - neg_inf - pos_inf;
+  census.neg_inf = neg_inf;
+  census.pos_inf = pos_inf;
+  return census;
+}
+
+template <class Format, class Stored = typename Format::Stored>
+Tally ReduceBlock(const Stored* values, size_t count) {
+  std::optional census = Survey<Format>(values, count);
+  std::array<Stored, kBlockValues> scrubbed;
+  const Stored* finite = values;
+  if constexpr (Format::kFloating) {
+    if (!census) {
+      // The stand-in ends up first, so it is the shift too, and adds nothing to the sums.
+      census = Scrub<Format>(values, count, FirstFinite<Format>(values, count), scrubbed.data());
+      finite = scrubbed.data();
+    }
+  }
+  Tally tally = census->ToTally(count);
+  if (!CanSum<Format>(tally.min, tally.max)) return ReduceCarefully<Format>(values, count);
+  const auto shift = static_cast<double>(Format::Decode(ReadUnaligned(finite)));
+  const ShiftedSums sums = Sum<Format>(finite, count, shift, values + count);
+  tally.SetMoments({shift, 0}, sums.sum, sums.sum_of_squares);
+  return tally;
+}
+
+template <class Format, class Stored = typename Format::Stored>
+void AccumulateAs(std::span<const std::byte> bytes, Tally& tally) {
+  const auto* values = reinterpret_cast<const Stored*>(bytes.data());
+  size_t left = bytes.size() / sizeof(Stored);
+  while (left >= Granule<Format>()) {
+    const size_t count = std::min(kBlockValues, left - left % Granule<Format>());
+    tally = Merge(tally, ReduceBlock<Format>(values, count));
+    values += count;
+    left -= count;
+  }
+  if (left > 0) tally = Merge(tally, ReduceCarefully<Format>(values, left));
+}
+
+}  // namespace
+
+void AccumulateSimd(DType dtype, std::span<const std::byte> bytes, Tally& tally) {
+  VisitFormat(dtype, [&]<class Format>(Format) { AccumulateAs<Format>(bytes, tally); });
+}
+
+const char* TargetName() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace healthpill::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace healthpill::cpu {
+
+HWY_EXPORT(AccumulateSimd);
+HWY_EXPORT(TargetName);
+
+Pill Reduce(DType dtype, std::span<const std::byte> bytes) {
+  Tally tally = Tally::Empty();
+  Accumulate(dtype, bytes, tally);
+  return ToPill(tally);
+}
+
+void Accumulate(DType dtype, std::span<const std::byte> bytes, Tally& tally) {
+  const KeepDenormals keep_denormals;
+  HWY_DYNAMIC_DISPATCH(AccumulateSimd)(dtype, bytes, tally);
+}
+
+std::string_view InstructionSet() { return HWY_DYNAMIC_DISPATCH(TargetName)(); }
+
+}  // namespace healthpill::cpu
+#endif

@@ -1,0 +1,24 @@
+// The CPU kernel: bytes to a pill, with the widest SIMD that the machine has.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+
+#include "kernels/dtype.h"
+#include "kernels/pill.h"
+#include "kernels/tally.h"
+
+namespace healthpill::cpu {
+
+// `bytes` holds whole values of a numeric dtype, at any alignment. Thread-safe and deterministic,
+// and the thread's flush-to-zero mode has no effect.
+Pill Reduce(DType dtype, std::span<const std::byte> bytes);
+
+// The same for one part of a tensor, which is merged into `tally`.
+void Accumulate(DType dtype, std::span<const std::byte> bytes, Tally& tally);
+
+// The instruction set in use, such as "AVX2".
+std::string_view InstructionSet();
+
+}  // namespace healthpill::cpu

@@ -1,0 +1,39 @@
+// The health pill: all that is kept of a tensor.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+namespace healthpill {
+
+// The default is the pill of no values.
+//
+// -0.0 is a zero, denormals count by their sign, and a complex element counts as its two parts.
+// Counts, min and max are exact (64-bit integers are rounded to the nearest double). The mean is
+// within 1e-6 * (|mean| + deviation), and the variance within 1e-6 of itself.
+struct Pill {
+  uint64_t count = 0;
+  uint64_t nan = 0;
+  uint64_t neg_inf = 0;
+  uint64_t negative = 0;
+  uint64_t zero = 0;
+  uint64_t positive = 0;
+  uint64_t pos_inf = 0;
+
+  // Of the finite values. The variance is the population's.
+  double min = std::numeric_limits<double>::infinity();
+  double max = -std::numeric_limits<double>::infinity();
+  double mean = std::numeric_limits<double>::quiet_NaN();
+  double variance = std::numeric_limits<double>::quiet_NaN();
+
+  uint64_t finite() const { return negative + zero + positive; }
+  uint64_t nonfinite() const { return nan + neg_inf + pos_inf; }
+};
+
+// Combines the pills of two disjoint parts of one tensor, in any order.
+//
+// A pill's mean is rounded to a double, so the variance loses digits here once the mean is some 1e9
+// deviations from zero. The kernels merge Tally values, which do not.
+Pill Merge(const Pill& a, const Pill& b);
+
+}  // namespace healthpill
