@@ -1,0 +1,15 @@
+set(recording ${CMAKE_CURRENT_BINARY_DIR}/demo.events)
+healthpill_unpack(${CMAKE_CURRENT_SOURCE_DIR}/demo.events.xz ${recording})
+set_source_files_properties(demo.cc PROPERTIES
+  OBJECT_DEPENDS ${recording} COMPILE_OPTIONS -Wa,-I${CMAKE_CURRENT_BINARY_DIR})
+set_source_files_properties(command_line.cc PROPERTIES
+  COMPILE_DEFINITIONS HEALTHPILL_VERSION="${PROJECT_VERSION}")
+
+add_library(healthpill_cli STATIC
+  address.cc command_line.cc demo.cc pills.cc rows.cc runs.cc selftest.cc serve.cc text.cc)
+target_link_libraries(healthpill_cli
+  PUBLIC healthpill_http healthpill_tfdbg
+  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::re2 spdlog::spdlog)
+
+add_executable(healthpill main.cc)
+target_link_libraries(healthpill PRIVATE healthpill_cli spdlog::spdlog)

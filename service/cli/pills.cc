@@ -1,0 +1,78 @@
+#include "service/cli/pills.h"
+
+#include <fmt/ostream.h>
+
+#include <nlohmann/json.hpp>
+#include <vector>
+
+#include "kernels/status_macros.h"
+#include "service/cli/rows.h"
+#include "service/cli/runs.h"
+#include "service/cli/text.h"
+
+namespace healthpill::cli {
+namespace {
+
+using Format = PillsOptions::Format;
+
+void PrintTable(const Attempt& attempt, const Step& step, const std::vector<Record>& records,
+                Terminal terminal) {
+  fmt::print(terminal.out, "run {}, rank {}, attempt {}, step {}{}\n", Printable(attempt.run),
+             attempt.rank, attempt.number, step.number,
+             step.global_step ? fmt::format(" (global step {})", *step.global_step) : "");
+  fmt::print(terminal.out, "  {}  {:18} {}\n", SummaryHeader(), "type", "tensor");
+  for (const Record& record : records) {
+    const std::string counts = NonFiniteCounts(record.summary);
+    fmt::print(terminal.out, "  {}  {:18} {}{}\n", SummaryColumns(record.summary, terminal.colour),
+               TypeAndShape(record), Printable(record.tensor),
+               counts.empty() ? "" : fmt::format("  ({})", counts));
+  }
+  terminal.out << '\n';
+}
+
+void PrintStep(Format format, const Attempt& attempt, const Step& step,
+               const std::vector<Record>& records, Terminal terminal) {
+  if (format == Format::kTable) {
+    PrintTable(attempt, step, records, terminal);
+    return;
+  }
+  for (const Record& record : records) {
+    terminal.out << (format == Format::kCsv ? CsvRow(attempt, step, record)
+                                            : Dump(ToJson(attempt, step, record)))
+                 << '\n';
+  }
+}
+
+}  // namespace
+
+absl::Status PrintPills(const PillsOptions& options, Terminal terminal) {
+  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(options.logdir));
+  HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> attempts, reader.Attempts());
+  if (!options.run.empty()) {
+    HP_ASSIGN_OR_RETURN(attempts, AttemptsOfRun(attempts, options.run));
+  }
+
+  if (options.format == Format::kCsv) terminal.out << CsvHeader() << '\n';
+  bool any = false;
+  int64_t rejects = 0;
+  for (const store::StoredAttempt& attempt : attempts) {
+    if (options.rank && attempt.rank != options.rank) continue;
+    HP_RETURN_IF_ERROR(reader.ForEachStep(
+        attempt, options.filter, [&](const Step& step, const std::vector<Record>& records) {
+          PrintStep(options.format, attempt, step, records, terminal);
+          any = true;
+        }));
+    HP_ASSIGN_OR_RETURN(const std::vector<store::RejectGroup> groups, reader.Rejects(attempt));
+    for (const store::RejectGroup& group : groups) rejects += group.count;
+  }
+
+  if (any && options.format == Format::kTable) terminal.out << kBarLegend << '\n';
+  if (!any)
+    terminal.notes << "No record matches. `healthpill runs` lists the runs and their steps.\n";
+  if (rejects > 0)
+    fmt::print(terminal.notes, "{} got no record. `healthpill runs` says why.\n",
+               Counted(rejects, "message"));
+  return absl::OkStatus();
+}
+
+}  // namespace healthpill::cli

@@ -1,0 +1,27 @@
+// `healthpill pills`
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "service/cli/terminal.h"
+#include "service/store/reader.h"
+
+namespace healthpill::cli {
+
+struct PillsOptions {
+  enum class Format { kTable, kJsonl, kCsv };
+
+  std::filesystem::path logdir;
+  std::string run;  // Empty for all.
+  std::optional<int64_t> rank;
+  store::RecordFilter filter;
+  Format format = Format::kTable;
+};
+
+absl::Status PrintPills(const PillsOptions& options, Terminal terminal);
+
+}  // namespace healthpill::cli

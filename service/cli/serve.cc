@@ -1,0 +1,118 @@
+#include "service/cli/serve.h"
+
+#include <fmt/ostream.h>
+#include <spdlog/spdlog.h>
+
+#include <csignal>
+
+#include "kernels/status_macros.h"
+#include "service/cli/address.h"
+#include "service/cli/text.h"
+#include "service/store/reader.h"
+
+namespace healthpill::cli {
+namespace {
+
+constexpr int kLastPort = 65535;
+
+std::string CleanPrefix(const std::string& prefix) {
+  const size_t first = prefix.find_first_not_of("/ ");
+  if (first == std::string::npos) return "";
+  return "/" + prefix.substr(first, prefix.find_last_not_of("/ ") + 1 - first);
+}
+
+// Before anything is created, so that a server that cannot start leaves nothing behind.
+absl::StatusOr<std::vector<std::string>> CheckedDebuggerAddresses(const ServeOptions& options) {
+  std::vector<std::string> addresses;
+  for (int offset = 0; offset < options.ranks; ++offset) {
+    const int port = options.debugger_port == 0 ? 0 : options.debugger_port + offset;
+    if (port > kLastPort)
+      return absl::InvalidArgumentError(
+          fmt::format("--ranks runs past port {}; lower --debugger_port", kLastPort));
+    if (port != 0 && port == options.port) {
+      return absl::InvalidArgumentError(
+          fmt::format("port {} is wanted for both gRPC and HTTP; pick another with --port", port));
+    }
+    HP_RETURN_IF_ERROR(CheckCanListen(options.host, port, "--debugger_port"));
+    addresses.push_back(HostAndPort(options.host, port));
+  }
+  HP_RETURN_IF_ERROR(CheckCanListen(options.host, options.port, "--port"));
+  return addresses;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Service>> Service::Start(ServeOptions options) {
+  HP_ASSIGN_OR_RETURN(options.host, CleanHost(options.bind_all ? WildcardHost() : options.host));
+  options.path_prefix = CleanPrefix(options.path_prefix);
+  options.engine.warn = [](const std::string& warning) { spdlog::warn("{}", warning); };
+  HP_ASSIGN_OR_RETURN(const std::vector<std::string> addresses, CheckedDebuggerAddresses(options));
+
+  std::unique_ptr<Service> service(new Service(options));
+  HP_ASSIGN_OR_RETURN(service->engine_, Engine::Create(options.engine));
+  HP_ASSIGN_OR_RETURN(service->writer_, store::Writer::Open(options.logdir));
+  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(options.logdir));
+  HP_ASSIGN_OR_RETURN(service->roster_,
+                      tfdbg::Roster::Create(options.tfdbg, std::move(reader), *service->writer_));
+  HP_ASSIGN_OR_RETURN(service->http_,
+                      http::Server::Start(options.host, options.port, options.path_prefix));
+  HP_ASSIGN_OR_RETURN(
+      service->debugger_,
+      tfdbg::Server::Start({*service->engine_, *service->writer_, *service->roster_}, addresses));
+  return service;
+}
+
+std::string Service::debugger_address(int port_offset) const {
+  return HostAndPort(ReachableHost(options_.host), debugger_->port(port_offset));
+}
+
+void Service::PrintBanner(std::ostream& out) const {
+  fmt::print(out, "healthpill is serving. Stop it with Ctrl+C.\n\n");
+  for (int offset = 0; offset < options_.ranks; ++offset) {
+    fmt::print(out, "  debugger  grpc://{}  (rank {})\n", debugger_address(offset),
+               options_.tfdbg.first_rank + offset);
+  }
+  fmt::print(out, "  health    http://{}{}/healthz\n",
+             HostAndPort(ReachableHost(options_.host), http_->port()),
+             Printable(options_.path_prefix));
+  fmt::print(out, "  store     {}\n",
+             Printable(std::filesystem::absolute(options_.logdir).string()));
+  fmt::print(out, "  device    {}\n", engine_->description());
+  fmt::print(out, R"(
+In a TensorFlow trainer{}:
+
+  from tensorflow.python import debug as tf_debug
+  sess = tf_debug.TensorBoardDebugWrapperSession(sess, "{}")
+  # or, for a MonitoredSession:
+  hooks = [tf_debug.TensorBoardDebugHook("{}")]
+
+Then:
+
+  healthpill pills --logdir {}
+
+)",
+             options_.ranks > 1 ? ", with each rank's own port" : "", debugger_address(),
+             debugger_address(), ShellWord(options_.logdir.string()));
+  out.flush();
+}
+
+absl::Status Serve(const ServeOptions& options, std::ostream& out) {
+  // Blocked before any thread starts, so that all inherit it and only sigwait sees the signals.
+  sigset_t stop_signals;
+  sigemptyset(&stop_signals);
+  sigaddset(&stop_signals, SIGINT);
+  sigaddset(&stop_signals, SIGTERM);
+  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  // A closed terminal or pipe must not take the server, and so the trainer's step, with it.
+  std::signal(SIGPIPE, SIG_IGN);
+
+  HP_ASSIGN_OR_RETURN(const std::unique_ptr<Service> service, Service::Start(options));
+  service->PrintBanner(out);
+  int signal = 0;
+  sigwait(&stop_signals, &signal);
+  spdlog::info("stopping");
+  pthread_sigmask(SIG_UNBLOCK, &stop_signals, nullptr);  // A second one ends it at once.
+  return absl::OkStatus();
+}
+
+}  // namespace healthpill::cli

@@ -1,0 +1,59 @@
+// `healthpill serve`: the parts of the server, put together.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/engine.h"
+#include "service/http/server.h"
+#include "service/store/writer.h"
+#include "service/tfdbg/roster.h"
+#include "service/tfdbg/server.h"
+
+namespace healthpill::cli {
+
+struct ServeOptions {
+  std::filesystem::path logdir;
+  std::string host = "127.0.0.1";
+  bool bind_all = false;
+  int debugger_port = 6064;  // Either port may be 0 for any.
+  int port = 6063;
+  std::string path_prefix;
+  int ranks = 1;
+  EngineOptions engine;
+  tfdbg::Options tfdbg;
+};
+
+// Serves from Start until it is destroyed, which stores all that was received.
+class Service {
+ public:
+  static absl::StatusOr<std::unique_ptr<Service>> Start(ServeOptions options);
+
+  // Its addresses, its device, and what to paste into a trainer.
+  void PrintBanner(std::ostream& out) const;
+
+  // "host:port"
+  std::string debugger_address(int port_offset = 0) const;
+
+  const Engine& engine() const { return *engine_; }
+
+ private:
+  explicit Service(ServeOptions options) : options_(std::move(options)) {}
+
+  const ServeOptions options_;
+  // Each uses those above it.
+  std::unique_ptr<store::Writer> writer_;
+  std::unique_ptr<Engine> engine_;
+  std::unique_ptr<tfdbg::Roster> roster_;
+  std::unique_ptr<tfdbg::Server> debugger_;
+  std::unique_ptr<http::Server> http_;
+};
+
+// Serves until SIGINT or SIGTERM.
+absl::Status Serve(const ServeOptions& options, std::ostream& out);
+
+}  // namespace healthpill::cli

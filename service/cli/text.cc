@@ -1,0 +1,96 @@
+#include "service/cli/text.h"
+
+#include <fmt/color.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
+
+namespace healthpill::cli {
+
+std::string Printable(std::string_view text) {
+  const std::string quoted = fmt::format("{:?}", text);
+  return absl::StrReplaceAll(quoted.substr(1, quoted.size() - 2), {{"\\\"", "\""}, {"\\\\", "\\"}});
+}
+
+std::string ShellWord(std::string_view text) {
+  const auto plain = [](char letter) {
+    return absl::ascii_isalnum(letter) ||
+           std::string_view("/._-:").find(letter) != std::string_view::npos;
+  };
+  if (!text.empty() && std::all_of(text.begin(), text.end(), plain)) return std::string(text);
+  return fmt::format("'{}'", absl::StrReplaceAll(Printable(text), {{"'", "'\\''"}}));
+}
+
+std::string Number(double value) {
+  if (std::isnan(value)) return "NaN";
+  if (std::isinf(value)) return value < 0 ? "-Inf" : "+Inf";
+  return fmt::format("{:.4g}", value);
+}
+
+std::string Counted(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string TypeAndShape(const Record& record) {
+  return fmt::format("{}{}", record.dtype ? Name(*record.dtype) : "",
+                     record.shape ? fmt::format("[{}]", fmt::join(*record.shape, ",")) : "");
+}
+
+std::string NonFiniteCounts(const Summary& summary) {
+  Pill pill;
+  if (const auto* whole = std::get_if<Pill>(&summary)) pill = *whole;
+  if (const auto* count = std::get_if<NanCount>(&summary)) pill.nan = count->nan;
+  std::vector<std::string> counts;
+  if (pill.nan > 0) counts.push_back(fmt::format("{} NaN", pill.nan));
+  if (pill.neg_inf > 0) counts.push_back(fmt::format("{} -Inf", pill.neg_inf));
+  if (pill.pos_inf > 0) counts.push_back(fmt::format("{} +Inf", pill.pos_inf));
+  return fmt::to_string(fmt::join(counts, ", "));
+}
+
+std::string Bar(const Pill& pill, bool colour) {
+  using enum fmt::terminal_color;
+  struct Kind {
+    uint64_t count;
+    char glyph;
+    fmt::terminal_color background;
+    int cells = count > 0 ? 1 : 0;
+  };
+  std::array<Kind, 6> kinds = {{{pill.nan, '!', bright_red},
+                                {pill.neg_inf, '<', bright_yellow},
+                                {pill.negative, '-', cyan},
+                                {pill.zero, '0', white},
+                                {pill.positive, '+', green},
+                                {pill.pos_inf, '>', bright_magenta}}};
+  int used = 0;
+  for (const Kind& kind : kinds) used += kind.cells;
+  if (used == 0) return fmt::format("{:{}}", "empty", kBarCells);
+
+  // Each further cell goes to the kind that is shortest of its share.
+  const auto shortfall = [&](const Kind& kind) {
+    return kind.count > 0
+               ? static_cast<double>(kind.count) /
+                         static_cast<double>(pill.finite() + pill.nonfinite()) * kBarCells -
+                     kind.cells
+               : -kBarCells;
+  };
+  for (; used < kBarCells; ++used) {
+    ++std::max_element(kinds.begin(), kinds.end(), [&](const Kind& a, const Kind& b) {
+        return shortfall(a) < shortfall(b);
+      })->cells;
+  }
+  std::string bar;
+  for (const Kind& kind : kinds) {
+    const std::string cells(kind.cells, kind.glyph);
+    bar += colour && kind.cells > 0 ? fmt::format(fg(black) | bg(kind.background), "{}", cells)
+                                    : cells;
+  }
+  return bar;
+}
+
+}  // namespace healthpill::cli

@@ -1,0 +1,32 @@
+#include "service/store/name_pattern.h"
+
+#include <fmt/format.h>
+#include <re2/re2.h>
+
+namespace healthpill {
+
+std::string_view WithoutSlot(std::string_view tensor) {
+  const size_t colon = tensor.find_last_not_of("0123456789");
+  const bool has_slot =
+      colon != std::string_view::npos && tensor[colon] == ':' && colon + 1 < tensor.size();
+  return has_slot ? tensor.substr(0, colon) : tensor;
+}
+
+absl::StatusOr<NamePattern> NamePattern::Parse(const std::string& regex) {
+  NamePattern pattern;
+  if (regex.empty()) return pattern;
+  pattern.regex_ = std::make_shared<RE2>(regex, RE2::Quiet);
+  if (pattern.regex_->ok()) return pattern;
+  return absl::InvalidArgumentError(
+      fmt::format("{:?} is not a regular expression ({}); for any text write .*", regex,
+                  pattern.regex_->error()));
+}
+
+bool NamePattern::Matches(std::string_view tensor) const {
+  return matches_all() || RE2::PartialMatch(tensor, *regex_) ||
+         RE2::PartialMatch(WithoutSlot(tensor), *regex_);
+}
+
+std::string NamePattern::text() const { return matches_all() ? "" : regex_->pattern(); }
+
+}  // namespace healthpill

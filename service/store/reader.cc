@@ -1,0 +1,192 @@
+#include "service/store/reader.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "kernels/status_macros.h"
+#include "service/store/schema.h"
+
+namespace healthpill::store {
+namespace {
+
+using sqlite::Row;
+
+constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
+constexpr int64_t kHighest = std::numeric_limits<int64_t>::max();
+
+// Only the counts tell what is known: NULL in a REAL column means NaN.
+Summary ReadSummary(Row& row) {
+  const std::optional<int64_t> nan = row.OptionalInt();
+  const std::optional<int64_t> count = row.OptionalInt();
+  if (!nan) return {};
+  if (!count) return NanCount{static_cast<uint64_t>(*nan)};
+  Pill pill{.count = static_cast<uint64_t>(*count), .nan = static_cast<uint64_t>(*nan)};
+  for (uint64_t* field : {&pill.neg_inf, &pill.negative, &pill.zero, &pill.positive, &pill.pos_inf})
+    *field = row.Int();
+  for (double* field : {&pill.min, &pill.max, &pill.mean, &pill.variance}) *field = row.Real();
+  return pill;
+}
+
+}  // namespace
+
+absl::StatusOr<Reader> Reader::Open(const std::filesystem::path& logdir) {
+  HP_ASSIGN_OR_RETURN(sqlite::Database database, OpenForReading(logdir));
+  return Reader(std::move(database));
+}
+
+absl::StatusOr<std::vector<StoredAttempt>> Reader::Attempts() {
+  std::vector<StoredAttempt> attempts;
+  database_.ForEach(
+      "SELECT run, rank, attempt, sender, named, every, watch, id, last_write_us FROM attempts "
+      "ORDER BY run, rank, attempt",
+      [&](Row row) {
+        attempts.push_back(
+            {{row.Text(), row.Int(), row.Int(), row.Text(), row.Int() != 0, row.Int(), row.Text()},
+             row.Int(),
+             row.Int()});
+      });
+  return database_.Checked(std::move(attempts));
+}
+
+absl::StatusOr<std::vector<StoredStep>> Reader::Steps(const StoredAttempt& attempt) {
+  return database_.Checked(StepsBetween(attempt.id, kLowest, kHighest));
+}
+
+absl::StatusOr<std::optional<int64_t>> Reader::LastStep(const StoredAttempt& attempt) {
+  std::optional<int64_t> last;
+  database_.ForEach(
+      "SELECT max(step) FROM steps WHERE attempt_id = ?",
+      [&](Row row) { last = row.OptionalInt(); }, attempt.id);
+  return database_.Checked(last);
+}
+
+absl::Status Reader::ForEachStep(const StoredAttempt& attempt, const RecordFilter& filter,
+                                 const StepVisitor& visit) {
+  const std::vector<StoredStep> steps =
+      StepsBetween(attempt.id, filter.step.value_or(kLowest), filter.step.value_or(kHighest));
+
+  // Runs of consecutive ids that match. Each costs one seek a step.
+  std::vector<std::pair<int64_t, int64_t>> ranges;
+  bool in_range = false;
+  database_.ForEach(
+      "SELECT id, name FROM tensors WHERE run = ? ORDER BY id",
+      [&](Row row) {
+        const int64_t id = row.Int();
+        const bool matches = filter.tensor.Matches(row.Text());
+        if (matches && !in_range) ranges.emplace_back(id, id);
+        if (matches) ranges.back().second = id;
+        in_range = matches;
+      },
+      attempt.run);
+
+  std::vector<Record> records;
+  for (const StoredStep& step : steps) {
+    if (filter.only_bad && step.bad_records == 0) continue;
+    records.clear();
+    for (const auto& [first, last] : ranges)
+      AppendRecords(attempt.id, step.number, first, last, records);
+    HP_RETURN_IF_ERROR(database_.TakeStatus());
+    if (filter.only_bad)
+      std::erase_if(records, [](const Record& record) { return !HasNonFinite(record.summary); });
+    std::sort(records.begin(), records.end(),
+              [](const Record& a, const Record& b) { return a.order < b.order; });
+    if (!records.empty()) visit(step, records);
+  }
+  return database_.TakeStatus();
+}
+
+absl::StatusOr<std::vector<Graph>> Reader::Graphs(const StoredAttempt& attempt) {
+  std::vector<Graph> graphs;
+  database_.ForEach(
+      "SELECT graph, signature FROM graphs WHERE attempt_id = ? ORDER BY graph",
+      [&](Row row) { graphs.push_back({row.Int(), row.Text()}); }, attempt.id);
+  for (Graph& graph : graphs) {
+    database_.ForEach(
+        "SELECT name, op, inputs, gates FROM nodes WHERE attempt_id = ? AND graph = ?",
+        [&](Row row) {
+          graph.nodes.push_back(
+              {row.Text(), row.Text(), DecodeNames(row.Text()), DecodeNames(row.Text())});
+        },
+        attempt.id, graph.number);
+  }
+  return database_.Checked(std::move(graphs));
+}
+
+absl::StatusOr<std::vector<Frame>> Reader::Frames(const StoredAttempt& attempt,
+                                                  const std::string& node) {
+  std::vector<Frame> frames;
+  database_.ForEach(
+      "SELECT frames FROM tracebacks WHERE attempt_id = ? AND node = ?",
+      [&](Row row) { frames = DecodeFrames(row.Text()); }, attempt.id, node);
+  return database_.Checked(std::move(frames));
+}
+
+absl::StatusOr<std::optional<std::string>> Reader::Source(const StoredAttempt& attempt,
+                                                          const std::string& path) {
+  std::optional<std::string> text;
+  database_.ForEach(
+      "SELECT text FROM sources WHERE attempt_id = ? AND path = ?",
+      [&](Row row) { text = row.Text(); }, attempt.id, path);
+  return database_.Checked(std::move(text));
+}
+
+absl::StatusOr<std::vector<RejectGroup>> Reader::Rejects(const StoredAttempt& attempt) {
+  std::vector<RejectGroup> groups;
+  database_.ForEach(
+      "SELECT min(step), tensor, reason, count(*) FROM rejects WHERE attempt_id = ? GROUP BY "
+      "tensor, reason ORDER BY min(rowid)",
+      [&](Row row) { groups.push_back({{row.OptionalInt(), row.Text(), row.Text()}, row.Int()}); },
+      attempt.id);
+  return database_.Checked(std::move(groups));
+}
+
+std::vector<StoredStep> Reader::StepsBetween(int64_t attempt_id, int64_t first, int64_t last) {
+  std::vector<StoredStep> steps;
+  database_.ForEach(
+      "SELECT step, iteration, global_step, graph, ended, records, bad_records FROM steps "
+      "WHERE attempt_id = ? AND step BETWEEN ? AND ? ORDER BY step",
+      [&](Row row) {
+        steps.push_back(
+            {{row.Int(), row.Int(), row.OptionalInt(), row.OptionalInt(), row.Int() != 0},
+             row.Int(),
+             row.Int()});
+      },
+      attempt_id, first, last);
+  return steps;
+}
+
+void Reader::AppendRecords(int64_t attempt_id, int64_t step, int64_t first_tensor,
+                           int64_t last_tensor, std::vector<Record>& records) {
+  database_.ForEach(
+      "SELECT tensor_id, \"order\", wall_time_us, shape, nan, count, neg_inf, negative, zero, "
+      "positive, pos_inf, min, max, mean, variance "
+      "FROM records WHERE attempt_id = ? AND step = ? AND tensor_id BETWEEN ? AND ?",
+      [&](Row row) {
+        Record& record = records.emplace_back(TensorById(row.Int()));
+        record.step = step;
+        record.order = row.Int();
+        record.wall_time_us = row.Int();
+        if (const auto shape = row.OptionalText()) record.shape = DecodeShape(*shape);
+        record.summary = ReadSummary(row);
+      },
+      attempt_id, step, first_tensor, last_tensor);
+}
+
+const Record& Reader::TensorById(int64_t id) {
+  const auto [entry, is_new] = tensors_.try_emplace(id);
+  Record& tensor = entry->second;
+  if (is_new) {
+    database_.ForEach(
+        "SELECT name, device, role, dtype FROM tensors WHERE id = ?",
+        [&](Row row) {
+          tensor.tensor = row.Text();
+          tensor.device = row.Text();
+          tensor.role = ParseRole(row.Text()).value_or(Role::kOther);
+          tensor.dtype = ParseDType(row.Text());
+        },
+        id);
+  }
+  return tensor;
+}
+
+}  // namespace healthpill::store

@@ -1,0 +1,111 @@
+// What the store holds. Nothing here tells which protocol it came by.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "kernels/dtype.h"
+#include "kernels/pill.h"
+
+namespace healthpill {
+
+// One trainer process. A restarted trainer repeats step numbers, so it gets the next `number`.
+struct Attempt {
+  std::string run;
+  int64_t rank = 0;
+  int64_t number = 0;
+
+  // Where it connected from and to, by which a restarted server knows it again.
+  std::string sender;
+  bool named = true;  // False if the server made up the run's name.
+
+  // What the server let through: every Nth iteration, and names that match unless this is empty.
+  int64_t every = 1;
+  std::string watch;
+};
+
+enum class Role : uint8_t { kActivation, kGradient, kLocalGradient, kWeight, kOptimizer, kOther };
+
+std::string_view Name(Role role);
+std::optional<Role> ParseRole(std::string_view name);
+
+using Shape = std::vector<int64_t>;
+
+// All that some clients tell of a tensor.
+struct NanCount {
+  uint64_t nan;
+};
+
+// Nothing for strings, resources, variants and uninitialized tensors.
+using Summary = std::variant<std::monostate, NanCount, Pill>;
+
+bool HasNonFinite(const Summary& summary);
+
+// One sighting of a tensor. With its attempt, `step` and `order` identify it.
+struct Record {
+  int64_t step = 0;
+  int64_t order = 0;         // Of arrival within the step, in which a name may occur many times.
+  int64_t wall_time_us = 0;  // On the trainer's clock.
+  std::string device;
+  std::string tensor;
+  Role role = Role::kOther;
+  std::optional<DType> dtype;
+  std::optional<Shape> shape;
+  Summary summary;
+};
+
+struct Step {
+  int64_t number = 0;
+  // Step numbers drift between ranks, since a chief also runs checkpoints. This does not.
+  int64_t iteration = 0;
+  std::optional<int64_t> global_step;
+  std::optional<int64_t> graph;  // The number of the graph that it ran.
+  bool ended = false;            // Whether no more of its records will come.
+};
+
+// An op. Its output tensors are named "name:slot".
+struct Node {
+  std::string name;
+  std::string op;
+  std::vector<std::string> inputs;  // Tensors.
+  std::vector<std::string> gates;   // "slot:DebugOp" for each watch that the server can shut.
+};
+
+// The ops that one kind of step runs, on all devices.
+struct Graph {
+  int64_t number = 0;     // Within the attempt.
+  std::string signature;  // What such a step feeds and fetches.
+  std::vector<Node> nodes;
+};
+
+struct Frame {
+  std::string file;
+  int64_t line = 0;
+  std::string function;
+};
+
+// Where a node was made. The empty name stands for the call that ran the step.
+struct Traceback {
+  std::string node;
+  std::vector<Frame> frames;  // Outermost first.
+};
+
+struct SourceFile {
+  std::string path;
+  std::string text;
+};
+
+// Something that arrived and got no record.
+struct Reject {
+  std::optional<int64_t> step;
+  std::string tensor;  // Empty if it was no tensor, or its name could not be read.
+  std::string reason;
+};
+
+using Entry = std::variant<Record, Step, Graph, Traceback, SourceFile, Reject>;
+
+}  // namespace healthpill

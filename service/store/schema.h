@@ -1,0 +1,30 @@
+// The store's file and its tables. docs/store.md explains them.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "service/store/record.h"
+#include "service/store/sqlite.h"
+
+namespace healthpill::store {
+
+inline constexpr int64_t kFormatVersion = 1;
+inline constexpr const char* kFileName = "healthpill.db";
+
+// Both refuse a file that is not a store of this format. Writing creates one if there is none.
+absl::StatusOr<sqlite::Database> OpenForReading(const std::filesystem::path& logdir);
+absl::StatusOr<sqlite::Database> OpenForWriting(const std::filesystem::path& logdir);
+
+// The columns that hold more than one value.
+std::string EncodeShape(const Shape& shape);
+Shape DecodeShape(const std::string& text);
+std::string EncodeNames(const std::vector<std::string>& names);
+std::vector<std::string> DecodeNames(const std::string& text);
+std::string EncodeFrames(const std::vector<Frame>& frames);
+std::vector<Frame> DecodeFrames(const std::string& text);
+
+}  // namespace healthpill::store

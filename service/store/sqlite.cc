@@ -1,0 +1,107 @@
+#include "service/store/sqlite.h"
+
+#include <fmt/format.h>
+#include <sqlite3.h>
+
+#include <limits>
+
+namespace healthpill::sqlite {
+
+bool Row::IsNull() const { return sqlite3_column_type(statement_, column_) == SQLITE_NULL; }
+
+int64_t Row::Int() { return sqlite3_column_int64(statement_, column_++); }
+
+std::optional<int64_t> Row::OptionalInt() {
+  const bool null = IsNull();
+  const int64_t value = Int();
+  return null ? std::nullopt : std::optional(value);
+}
+
+double Row::Real() {
+  const bool null = IsNull();
+  const double value = sqlite3_column_double(statement_, column_++);
+  return null ? std::numeric_limits<double>::quiet_NaN() : value;
+}
+
+std::string Row::Text() {
+  const auto* text = reinterpret_cast<const char*>(sqlite3_column_text(statement_, column_));
+  const int bytes = sqlite3_column_bytes(statement_, column_++);
+  return text == nullptr ? std::string() : std::string(text, bytes);
+}
+
+std::optional<std::string> Row::OptionalText() {
+  const bool null = IsNull();
+  std::string text = Text();
+  return null ? std::nullopt : std::optional(std::move(text));
+}
+
+void Database::Closer::operator()(sqlite3* connection) const { sqlite3_close_v2(connection); }
+void Database::Closer::operator()(sqlite3_stmt* statement) const { sqlite3_finalize(statement); }
+
+absl::StatusOr<Database> Database::Open(const std::filesystem::path& path, Access access) {
+  const int mode =
+      access == Access::kRead ? SQLITE_OPEN_READONLY : SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE;
+  // Absolute, so that a folder named "file:..." is not taken for a URI.
+  const std::string file = std::filesystem::absolute(path);
+  sqlite3* connection = nullptr;
+  const int result =
+      sqlite3_open_v2(file.c_str(), &connection, mode | SQLITE_OPEN_NOMUTEX, nullptr);
+  Database database;
+  database.connection_.reset(connection);
+  if (result != SQLITE_OK) {
+    return absl::UnavailableError(
+        fmt::format("cannot open {:?}: {}", file, sqlite3_errmsg(connection)));
+  }
+  sqlite3_busy_timeout(connection, 2000);
+  // With the log's files left in place, a reader needs no right to write to the folder.
+  int persist = 1;
+  sqlite3_file_control(connection, "main", SQLITE_FCNTL_PERSIST_WAL, &persist);
+  return database;
+}
+
+void Database::RunScript(const char* sql) {
+  if (status_.ok()) Check(sqlite3_exec(connection_.get(), sql, nullptr, nullptr, nullptr));
+}
+
+int Database::changed_rows() const { return sqlite3_changes(connection_.get()); }
+
+sqlite3_stmt* Database::Prepare(const char* sql) {
+  if (!status_.ok()) return nullptr;
+  auto& cached = statements_[sql];
+  if (!cached) {
+    sqlite3_stmt* statement = nullptr;
+    Check(sqlite3_prepare_v3(connection_.get(), sql, -1, SQLITE_PREPARE_PERSISTENT, &statement,
+                             nullptr));
+    cached.reset(statement);
+  }
+  return cached.get();
+}
+
+bool Database::Step(sqlite3_stmt* statement) {
+  if (sqlite3_step(statement) == SQLITE_ROW) return true;
+  Check(sqlite3_reset(statement));
+  return false;
+}
+
+void Database::Check(int result) {
+  if (result == SQLITE_OK) return;
+  status_.Update(
+      absl::InternalError(fmt::format("{:?}: {}", sqlite3_db_filename(connection_.get(), "main"),
+                                      sqlite3_errmsg(connection_.get()))));
+}
+
+void Database::Bind(sqlite3_stmt* statement, int index, std::string_view text) {
+  sqlite3_bind_text64(statement, index, text.empty() ? "" : text.data(), text.size(), SQLITE_STATIC,
+                      SQLITE_UTF8);
+}
+void Database::Bind(sqlite3_stmt* statement, int index, int64_t value) {
+  sqlite3_bind_int64(statement, index, value);
+}
+void Database::Bind(sqlite3_stmt* statement, int index, double value) {
+  sqlite3_bind_double(statement, index, value);
+}
+void Database::Bind(sqlite3_stmt* statement, int index, std::nullopt_t /*null*/) {
+  sqlite3_bind_null(statement, index);
+}
+
+}  // namespace healthpill::sqlite

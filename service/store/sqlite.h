@@ -1,0 +1,117 @@
+// Owners for SQLite's handles.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+struct sqlite3;
+struct sqlite3_stmt;
+
+namespace healthpill::sqlite {
+
+// The current row of a query. Columns are read from left to right.
+class Row {
+ public:
+  explicit Row(sqlite3_stmt* statement) : statement_(statement) {}
+
+  int64_t Int();
+  std::optional<int64_t> OptionalInt();
+  double Real();  // SQLite keeps NaN as NULL, which this turns back.
+  std::string Text();
+  std::optional<std::string> OptionalText();
+
+ private:
+  bool IsNull() const;
+
+  sqlite3_stmt* statement_;
+  int column_ = 0;
+};
+
+// A connection, for one thread at a time.
+//
+// The first error sticks, and statements do nothing until it is taken. So a piece of work is
+// written straight through, and checked once.
+class Database {
+ public:
+  enum class Access { kRead, kWrite };
+
+  static absl::StatusOr<Database> Open(const std::filesystem::path& path, Access access);
+
+  // Runs statements that have no parameters.
+  void RunScript(const char* sql);
+
+  // Calls `visit` with each Row. `sql` is a literal, prepared once and remembered by its address.
+  template <class Visitor, class... Parameters>
+  void ForEach(const char* sql, Visitor visit, const Parameters&... parameters) {
+    sqlite3_stmt* statement = Prepare(sql);
+    if (statement == nullptr) return;
+    [[maybe_unused]] int index = 0;
+    (Bind(statement, ++index, parameters), ...);
+    while (Step(statement)) visit(Row(statement));
+  }
+
+  template <class... Parameters>
+  void Run(const char* sql, const Parameters&... parameters) {
+    ForEach(sql, [](Row) {}, parameters...);
+  }
+
+  // The first column of the last row, or 0.
+  template <class... Parameters>
+  int64_t Int(const char* sql, const Parameters&... parameters) {
+    int64_t value = 0;
+    ForEach(sql, [&](Row row) { value = row.Int(); }, parameters...);
+    return value;
+  }
+
+  // By the last statement.
+  int changed_rows() const;
+
+  // Returns the error, if any, and clears it.
+  absl::Status TakeStatus() { return std::exchange(status_, absl::OkStatus()); }
+
+  // `result`, unless there was an error.
+  template <class T>
+  absl::StatusOr<T> Checked(T result) {
+    if (!status_.ok()) return TakeStatus();
+    return result;
+  }
+
+ private:
+  struct Closer {
+    void operator()(sqlite3* connection) const;
+    void operator()(sqlite3_stmt* statement) const;
+  };
+
+  sqlite3_stmt* Prepare(const char* sql);
+  bool Step(sqlite3_stmt* statement);
+  void Check(int result);
+
+  // Text is not copied.
+  static void Bind(sqlite3_stmt* statement, int index, std::string_view text);
+  static void Bind(sqlite3_stmt* statement, int index, int64_t value);
+  static void Bind(sqlite3_stmt* statement, int index, double value);
+  static void Bind(sqlite3_stmt* statement, int index, std::nullopt_t);
+  static void Bind(sqlite3_stmt* statement, int index, std::integral auto value) {
+    Bind(statement, index, static_cast<int64_t>(value));
+  }
+  template <class T>
+  static void Bind(sqlite3_stmt* statement, int index, const std::optional<T>& value) {
+    value ? Bind(statement, index, *value) : Bind(statement, index, std::nullopt);
+  }
+
+  std::unique_ptr<sqlite3, Closer> connection_;
+  std::unordered_map<const char*, std::unique_ptr<sqlite3_stmt, Closer>> statements_;
+  absl::Status status_;
+};
+
+}  // namespace healthpill::sqlite

@@ -1,0 +1,242 @@
+// The calls are asynchronous, so that a stream that waits holds no thread, and generic, so that a
+// message comes as the slices in which it was read.
+#include "service/tfdbg/server.h"
+
+#include <fmt/format.h>
+#include <grpc/grpc.h>
+#include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "absl/strings/str_replace.h"
+#include "service/tfdbg/sources.h"
+
+namespace healthpill::tfdbg {
+namespace {
+
+// Tensors and graphs come in chunks of 4 MB, but tracebacks come whole.
+constexpr int kMaxMessageBytes = 1 << 30;
+constexpr size_t kMostThreadsForAPort = 8;
+
+// "10.0.0.7" for "ipv4:10.0.0.7:51234". One trainer may use either loopback address by turns.
+std::string HostOf(const std::string& peer) {
+  const size_t first = peer.find(':') + 1;
+  const std::string host = absl::StrReplaceAll(peer.substr(first, peer.rfind(':') - first),
+                                               {{"%5B", ""}, {"%5D", ""}, {"[", ""}, {"]", ""}});
+  return host == "127.0.0.1" || host == "::1" ? "localhost" : host;
+}
+
+}  // namespace
+
+void KeepGrpcRunning() {
+  static std::once_flag once;
+  std::call_once(once, grpc_init);
+}
+
+struct Server::Port {
+  Backend backend;
+  int offset;
+  int number = 0;
+  grpc::AsyncGenericService service;
+  std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues;
+  std::unique_ptr<grpc::Server> server;
+  std::vector<std::thread> threads;  // One for each queue.
+
+  std::mutex mutex;
+  std::condition_variable call_ended;
+  int calls = 0;  // Guarded by mutex. Those that wait for a client count too.
+};
+
+// Owns itself from Await until it is done. It has one operation under way at a time, whose tag is
+// the call itself.
+class Server::Call {
+ public:
+  static void Await(Port& port, grpc::ServerCompletionQueue& queue) {
+    auto* call = new Call(port, queue);
+    port.service.RequestCall(&call->context_, &call->rpc_, &queue, &queue, call);
+  }
+
+  void OnCompleted(bool ok) {
+    switch (operation_) {
+      case Operation::kAccept:
+        if (!ok) break;
+        Await(port_, queue_);
+        Accept();
+        return;
+      case Operation::kRead:
+        stream_ ? OnEvent(ok) : OnRequest(ok);
+        return;
+      case Operation::kReply:
+        Read();  // Which fails in turn if the client is gone.
+        return;
+      case Operation::kFinish:
+        break;
+    }
+    delete this;
+  }
+
+ private:
+  enum class Operation { kAccept, kRead, kReply, kFinish };
+
+  Call(Port& port, grpc::ServerCompletionQueue& queue)
+      : port_(port), queue_(queue), counted_(port) {}
+
+  Sender sender() const { return {.host = HostOf(context_.peer()), .port_offset = port_.offset}; }
+
+  void Accept() {
+    const std::string& method = context_.method();
+    if (method == kSendEvents) stream_.emplace(port_.backend, sender());
+    if (stream_ || method == kSendTracebacks || method == kSendSourceFiles) {
+      Read();
+    } else {
+      Finish({grpc::StatusCode::UNIMPLEMENTED, "this server speaks tensorflow.EventListener"});
+    }
+  }
+
+  void Read() {
+    operation_ = Operation::kRead;
+    rpc_.Read(&message_, this);
+  }
+
+  void OnEvent(bool received) {
+    if (!received) {
+      stream_->Close([this] { Finish(grpc::Status::OK); });
+      return;
+    }
+    const std::optional<std::string> reply = stream_->Receive(Message());
+    ReleaseMessage();
+    if (reply) {
+      operation_ = Operation::kReply;
+      rpc_.Write(ToBuffer(*reply), this);
+    } else {
+      Read();
+    }
+  }
+
+  // Like a stream's events, a bad request is recorded and answered: an error would reach the
+  // trainer.
+  void OnRequest(bool received) {
+    if (received) {
+      auto entries = context_.method() == kSendTracebacks ? ReadTracebacks(Message())
+                                                          : ReadSourceFiles(Message());
+      if (!entries.ok()) {
+        const Reject reject{.reason = std::string(entries.status().message())};
+        spdlog::warn("refused from {}: {}", sender().host, reject.reason);
+        entries = std::vector<Entry>{reject};
+      }
+      port_.backend.roster.Hold(sender(), *std::move(entries));
+    }
+    operation_ = Operation::kFinish;
+    rpc_.WriteAndFinish(ToBuffer(""), {}, grpc::Status::OK, this);
+  }
+
+  void Finish(const grpc::Status& status) {
+    operation_ = Operation::kFinish;
+    rpc_.Finish(status, this);
+  }
+
+  // Valid until ReleaseMessage.
+  SliceReader Message() {
+    static_cast<void>(message_.Dump(&owners_));
+    for (const grpc::Slice& owner : owners_)
+      slices_.push_back(std::as_bytes(std::span(owner.begin(), owner.size())));
+    return SliceReader(slices_);
+  }
+
+  void ReleaseMessage() {
+    slices_.clear();
+    owners_.clear();
+    message_.Clear();
+  }
+
+  static grpc::ByteBuffer ToBuffer(const std::string& bytes) {
+    const grpc::Slice slice(bytes);
+    return {&slice, 1};
+  }
+
+  // Declared before gRPC's objects, so that the server outlives them.
+  class Counted {
+   public:
+    explicit Counted(Port& port) : port_(port) {
+      const std::scoped_lock lock(port_.mutex);
+      ++port_.calls;
+    }
+    ~Counted() {
+      const std::scoped_lock lock(port_.mutex);
+      if (--port_.calls == 0) port_.call_ended.notify_all();
+    }
+
+   private:
+    Port& port_;
+  };
+
+  Port& port_;
+  grpc::ServerCompletionQueue& queue_;
+  Counted counted_;
+  grpc::GenericServerContext context_;
+  grpc::GenericServerAsyncReaderWriter rpc_{&context_};
+  Operation operation_ = Operation::kAccept;
+  grpc::ByteBuffer message_;
+  std::vector<grpc::Slice> owners_;
+  std::vector<Slice> slices_;
+  std::optional<Stream> stream_;  // Nothing for the unary calls.
+};
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend backend,
+                                                      const std::vector<std::string>& addresses) {
+  KeepGrpcRunning();
+  const size_t threads = std::clamp<size_t>(std::thread::hardware_concurrency() / addresses.size(),
+                                            1, kMostThreadsForAPort);
+  std::unique_ptr<Server> server(new Server());
+  for (const std::string& address : addresses) {
+    std::unique_ptr<Port> port(new Port{backend, static_cast<int>(server->ports_.size())});
+    grpc::ServerBuilder builder;
+    builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port->number);
+    // By default two servers could share a port, and each get half of the steps.
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+    builder.RegisterAsyncGenericService(&port->service);
+    for (size_t i = 0; i < threads; ++i) port->queues.push_back(builder.AddCompletionQueue());
+    port->server = builder.BuildAndStart();
+    if (!port->server) return absl::UnavailableError(fmt::format("cannot listen on {}", address));
+
+    for (const auto& queue : port->queues) {
+      Call::Await(*port, *queue);
+      port->threads.emplace_back([&queue = *queue] {
+        void* tag = nullptr;
+        for (bool ok = false; queue.Next(&tag, &ok);) static_cast<Call*>(tag)->OnCompleted(ok);
+      });
+    }
+    server->ports_.push_back(std::move(port));
+  }
+  return server;
+}
+
+Server::Server() = default;
+
+Server::~Server() {
+  // Long enough for a short step to finish, and for what has arrived to be read.
+  const auto deadline = std::chrono::system_clock::now() + std::chrono::milliseconds(500);
+  for (const auto& port : ports_) port->server->Shutdown(deadline);
+  for (const auto& port : ports_) {
+    {
+      std::unique_lock lock(port->mutex);
+      port->call_ended.wait(lock, [&] { return port->calls == 0; });
+    }
+    for (const auto& queue : port->queues) queue->Shutdown();
+    for (std::thread& thread : port->threads) thread.join();
+  }
+}
+
+int Server::port(int offset) const { return ports_.at(offset)->number; }
+
+}  // namespace healthpill::tfdbg

@@ -1,0 +1,303 @@
+#include "service/tfdbg/stream.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/status_macros.h"
+
+namespace healthpill::tfdbg {
+namespace {
+
+constexpr size_t kMostCachedChunkMetadata = 1024;
+constexpr size_t kMostWarnings = 20;  // For each trainer.
+constexpr std::string_view kStepScalar = "step";
+
+}  // namespace
+
+// Shared by a stream and by each of its pills that a GPU still owes. The last to let go commits.
+class Stream::Outbox {
+ public:
+  explicit Outbox(store::Writer& writer) : writer_(writer) {}
+
+  ~Outbox() {
+    if (stored_) writer_.Commit(std::move(stored_));
+  }
+
+  void Write(std::shared_ptr<const Attempt> attempt, Record record) {
+    writer_.Write(std::move(attempt), std::move(record));
+  }
+  void WhenStored(std::function<void()> stored) { stored_ = std::move(stored); }
+
+ private:
+  store::Writer& writer_;
+  std::function<void()> stored_;
+};
+
+Stream::Stream(Backend backend, Sender sender)
+    : backend_(backend),
+      sender_(std::move(sender)),
+      outbox_(std::make_shared<Outbox>(backend.writer)) {}
+
+std::optional<std::string> Stream::Receive(SliceReader message) {
+  Event event;
+  if (const absl::Status status = ReadEvent(message, event); !status.ok()) {
+    Refuse(TensorName(event.node_name), status);
+    const bool sender_waits =
+        event.kind == Event::Kind::kGraphChunk || event.kind == Event::Kind::kMetadata;
+    return sender_waits ? std::optional<std::string>("") : std::nullopt;
+  }
+  switch (event.kind) {
+    case Event::Kind::kGraphChunk:
+      return ReceiveGraphChunk(event);
+    case Event::Kind::kMetadata:
+      return ReceiveMetadata(event);
+    case Event::Kind::kTensorChunk:
+      ReceiveTensorChunk(event);
+      break;
+    case Event::Kind::kOther:
+      Refuse("", absl::InvalidArgumentError(
+                     "an event is neither a graph, nor a step's metadata, nor a tensor"));
+      break;
+  }
+  return std::nullopt;
+}
+
+void Stream::Close(std::function<void()> stored) {
+  for (const Unfinished& unfinished : std::exchange(unfinished_, {})) {
+    if (!unfinished.tensor) continue;
+    Refuse(TensorName(unfinished.node_name),
+           absl::DataLossError(fmt::format("the stream ended after {} of its {} chunks",
+                                           unfinished.chunks_seen, unfinished.chunks)));
+  }
+  if (incoming_graph_.incomplete())
+    Refuse("", absl::DataLossError("the stream ended before a graph's last chunk"));
+  if (trainer_ != nullptr) {
+    EndStep();
+    backend_.roster.Release(sender_, *trainer_);
+  }
+  for (Reject& reject : early_rejects_) {
+    spdlog::warn("refused from {}: {:?}", sender_.host, reject.reason);
+    backend_.writer.Write(backend_.roster.LatestAttempt(sender_), std::move(reject));
+  }
+  backend_.engine.Flush();
+  outbox_->WhenStored(std::move(stored));
+  outbox_.reset();
+}
+
+// A graph comes with its first run, whose iteration is 0, so --every has nothing against it.
+std::optional<std::string> Stream::ReceiveGraphChunk(const Event& event) {
+  const IncomingGraph::Progress progress = incoming_graph_.Add(event.payload);
+  if (!progress.status.ok()) Refuse("", progress.status);
+  if (!progress.sender_waits) return std::nullopt;
+  return GateReply(progress.gated, backend_.roster.options().watch);
+}
+
+std::string Stream::ReceiveMetadata(const Event& event) {
+  const absl::StatusOr<StepMetadata> metadata = ParseStepMetadata(ToString(event.payload));
+  if (!metadata.ok()) {
+    Refuse("", metadata.status());
+    return "";
+  }
+  if (trainer_ == nullptr) sender_.path = metadata->grpc_path;
+  step_source_ = StepSource::kMetadata;
+  BeginStep({.number = metadata->session_run_index,
+             .iteration = metadata->executor_step_index,
+             .global_step = metadata->global_step},
+            metadata->signature);
+  return SetGates();
+}
+
+void Stream::ReceiveTensorChunk(const Event& event) {
+  ++chunks_in_step_;
+  const absl::StatusOr<ChunkMetadata> metadata = ChunkMetadataOf(event);
+  if (!metadata.ok()) {
+    Refuse(TensorName(event.node_name), metadata.status());
+    return;
+  }
+  if (metadata->index == 0) {
+    Unfinished unfinished = BeginTensor(event, *metadata);
+    AddChunk(unfinished, event);
+    if (unfinished.chunks > 1) unfinished_.push_back(std::move(unfinished));
+    return;
+  }
+
+  // The chunks of different tensors interleave. Those of one share a wall time.
+  const auto found =
+      std::find_if(unfinished_.begin(), unfinished_.end(), [&](const Unfinished& candidate) {
+        return candidate.chunks_seen == metadata->index && candidate.chunks == metadata->chunks &&
+               candidate.wall_time_us == event.wall_time_us &&
+               candidate.node_name == event.node_name && candidate.device == metadata->device;
+      });
+  if (found == unfinished_.end()) {
+    Refuse(TensorName(event.node_name),
+           absl::InvalidArgumentError("a chunk came without the one before it"));
+    return;
+  }
+  AddChunk(*found, event);
+  if (found->chunks_seen == found->chunks) unfinished_.erase(found);
+}
+
+absl::StatusOr<ChunkMetadata> Stream::ChunkMetadataOf(const Event& event) {
+  if (event.values != 1) {
+    return absl::InvalidArgumentError(
+        fmt::format("an event has {} tensors in place of one", event.values));
+  }
+  if (const auto found = chunk_metadata_.find(event.plugin_json); found != chunk_metadata_.end())
+    return found->second;
+  HP_ASSIGN_OR_RETURN(ChunkMetadata metadata, ParseChunkMetadata(event.plugin_json));
+  if (chunk_metadata_.size() < kMostCachedChunkMetadata)
+    chunk_metadata_.emplace(event.plugin_json, metadata);
+  return metadata;
+}
+
+Stream::Unfinished Stream::BeginTensor(const Event& event, const ChunkMetadata& metadata) {
+  Unfinished unfinished{event.node_name, metadata.device, event.wall_time_us, metadata.chunks};
+  const std::string name = TensorName(event.node_name);
+  absl::StatusOr<IncomingTensor> tensor =
+      IncomingTensor::Begin(backend_.engine, event, metadata.device);
+  const bool sets_step = step_source_ != StepSource::kMetadata &&
+                         WithoutSlot(name) == kStepScalar && tensor.ok() &&
+                         tensor->is_integer_scalar();
+  if (!sets_step) {
+    if (trainer_ == nullptr) BeginStep({}, "");
+    if (step_source_ == StepSource::kRepeatedName &&
+        !names_in_step_.insert(metadata.device + event.node_name).second) {
+      BeginStep({.number = step_.number + 1, .iteration = step_.number + 1}, "");
+      names_in_step_ = {metadata.device + event.node_name};
+    }
+    if (!IsWanted(name)) return unfinished;
+  }
+  if (tensor.ok()) {
+    unfinished.tensor = *std::move(tensor);
+  } else {
+    Refuse(name, tensor.status());
+  }
+  return unfinished;
+}
+
+void Stream::AddChunk(Unfinished& unfinished, const Event& event) {
+  const bool last = ++unfinished.chunks_seen == unfinished.chunks;
+  if (!unfinished.tensor) return;
+  absl::Status status = unfinished.tensor->Add(event);
+  if (status.ok() && last) status = unfinished.tensor->CheckWhole();
+  if (!status.ok()) {
+    Refuse(TensorName(event.node_name), status);
+    unfinished.tensor.reset();
+  } else if (last) {
+    FinishTensor(*std::move(unfinished.tensor));
+  }
+}
+
+void Stream::FinishTensor(IncomingTensor tensor) {
+  Record& record = tensor.record();
+  if (step_source_ != StepSource::kMetadata && WithoutSlot(record.tensor) == kStepScalar) {
+    if (const std::optional<int64_t> step = tensor.IntegerValue()) {
+      step_source_ = StepSource::kStepScalar;
+      BeginStep({.number = *step, .iteration = *step}, "");
+    }
+    if (trainer_ == nullptr) BeginStep({}, "");
+    if (!IsWanted(record.tensor)) return;
+  }
+  record.step = step_.number;
+  record.order = next_order_++;
+  record.role = graph_ ? graph_->roles.Of(record) : Roles().Of(record);
+  ++records_;
+  std::move(tensor).Finish([outbox = outbox_, attempt = trainer_->attempt](Record whole) mutable {
+    outbox->Write(std::move(attempt), std::move(whole));
+  });
+}
+
+void Stream::BeginStep(Step step, const std::string& signature) {
+  std::vector<Node> nodes = incoming_graph_.TakeNodes();
+  if (trainer_ != nullptr) {
+    if (step.number == step_.number && nodes.empty()) return;
+    EndStep();
+    // Threads that share a Session share its stream too, and may overtake one another.
+    const bool overtaken =
+        step_source_ == StepSource::kMetadata && step.number > earlier_steps_end_;
+    if (step.number <= trainer_->last_step && !overtaken)
+      backend_.roster.Release(sender_, *std::exchange(trainer_, nullptr));
+  }
+  if (trainer_ == nullptr) {
+    trainer_ = &backend_.roster.Claim(sender_, step.number, !nodes.empty());
+    earlier_steps_end_ = trainer_->last_step;
+  }
+  // A step that is taken up again needs orders that it cannot have used.
+  next_order_ = step.number > trainer_->last_step ? 0 : records_;
+  trainer_->last_step = std::max(trainer_->last_step, step.number);
+
+  if (!nodes.empty()) {
+    const auto known = trainer_->graphs.find(signature);
+    const int64_t number = known != trainer_->graphs.end() ? known->second->graph.number
+                                                           : std::ssize(trainer_->graphs);
+    const auto& added = trainer_->graphs[signature] =
+        std::make_shared<KnownGraph>(Graph{number, signature, std::move(nodes)});
+    backend_.writer.Write(trainer_->attempt, added->graph);
+    if (!std::exchange(trainer_->gates_open, true)) trainer_->graphs_with_gates_set.clear();
+    trainer_->graphs_with_gates_set.insert(number);
+  }
+  const auto known = trainer_->graphs.find(signature);
+  graph_ = known != trainer_->graphs.end() ? known->second : nullptr;
+  if (graph_) step.graph = graph_->graph.number;
+  step_ = step;
+  chunks_in_step_ = 0;
+  if (IsSampled()) backend_.writer.Write(trainer_->attempt, step_);
+  for (const Reject& reject : std::exchange(early_rejects_, {}))
+    Refuse(reject.tensor, absl::InvalidArgumentError(reject.reason));
+}
+
+void Stream::EndStep() {
+  if (!IsSampled()) return;
+  step_.ended = true;
+  backend_.writer.Write(trainer_->attempt, step_);
+  if (step_source_ != StepSource::kMetadata || chunks_in_step_ > 0) return;
+  if (!graph_) {
+    WarnOnce(
+        "a step sent no tensors, and its graph went to an earlier server, so its gates cannot be "
+        "opened; restart the trainer, or serve that server's --logdir");
+  } else if (!sender_.path.empty() && graph_->has_gates()) {
+    WarnOnce(
+        "a step sent no tensors, because TensorFlow ignores gates when the address has a path; "
+        "drop the path, and use --run and --ranks");
+  }
+}
+
+std::string Stream::SetGates() {
+  if (!graph_) return "";
+  const bool open = IsSampled();
+  if (std::exchange(trainer_->gates_open, open) != open) trainer_->graphs_with_gates_set.clear();
+  if (!trainer_->graphs_with_gates_set.insert(graph_->graph.number).second) return "";
+  return GateReply(graph_->graph.nodes,
+                   open ? std::optional(backend_.roster.options().watch) : std::nullopt);
+}
+
+// A client without gates sends everything, so the filters apply here too.
+bool Stream::IsWanted(const std::string& tensor) const {
+  return IsSampled() && backend_.roster.options().watch.Matches(tensor);
+}
+
+void Stream::Refuse(std::string tensor, const absl::Status& reason) {
+  Reject reject{.tensor = std::move(tensor), .reason = std::string(reason.message())};
+  if (trainer_ == nullptr) {
+    early_rejects_.push_back(std::move(reject));
+    return;
+  }
+  reject.step = step_.number;
+  WarnOnce(reject.tensor.empty()
+               ? fmt::format("refused: {:?}", reject.reason)
+               : fmt::format("{:?} gets no pill: {:?}", reject.tensor, reject.reason));
+  backend_.writer.Write(trainer_->attempt, std::move(reject));
+}
+
+void Stream::WarnOnce(const std::string& warning) {
+  if (trainer_->warnings.size() >= kMostWarnings || !trainer_->warnings.insert(warning).second)
+    return;
+  const char* more =
+      trainer_->warnings.size() == kMostWarnings ? " (any more are left to `healthpill runs`)" : "";
+  spdlog::warn("run {:?}, rank {}, step {}: {}{}", trainer_->attempt->run, trainer_->attempt->rank,
+               step_.number, warning, more);
+}
+
+}  // namespace healthpill::tfdbg
