@@ -1,0 +1,18 @@
+find_package(benchmark REQUIRED)
+find_package(hwy REQUIRED)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+add_executable(kernel_bench cpu_bench.cc kernel_bench.cc plain_read.cc)
+target_link_libraries(kernel_bench PRIVATE benchmark::benchmark healthpill::kernels hwy::hwy)
+
+if(HEALTHPILL_WITH_CUDA)
+  target_sources(kernel_bench PRIVATE cub_sum.cu gpu_bench.cc)
+  target_compile_definitions(kernel_bench PRIVATE HEALTHPILL_WITH_CUDA)
+
+  add_library(hot_loops OBJECT EXCLUDE_FROM_ALL hot_loops.cu)
+  target_include_directories(hot_loops PRIVATE ${PROJECT_SOURCE_DIR})
+  set_target_properties(hot_loops PROPERTIES CUDA_ARCHITECTURES 90-real)
+  add_custom_target(count_instructions
+    COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/count_instructions.py $<TARGET_OBJECTS:hot_loops>
+    DEPENDS hot_loops USES_TERMINAL)
+endif()

@@ -1,0 +1,17 @@
+// The tile kernel once for each dtype that has an instruction budget, so that count_instructions.py
+// can tell their loops apart. It is disassembled, never run.
+#include "kernels/cuda/reduce_tile.cuh"
+
+namespace healthpill::cuda {
+
+#define HEALTHPILL_HOT_LOOP(dtype, Format)                                         \
+  extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) \
+      dtype(const std::byte* data, uint32_t bytes, Tally* result) {                \
+    ReduceTile(Tile<Format>(data, bytes), result);                                 \
+  }
+
+HEALTHPILL_HOT_LOOP(float32, Float32Format)
+HEALTHPILL_HOT_LOOP(bfloat16, BFloat16Format)
+HEALTHPILL_HOT_LOOP(float16, Float16Format)
+
+}  // namespace healthpill::cuda

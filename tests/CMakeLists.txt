@@ -1,0 +1,29 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+# A GoogleTest program. `ctest -L` selects its tests by LABEL.
+function(healthpill_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" LABEL LIBRARIES)
+  add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock_main)
+  target_compile_options(${name} PRIVATE -O0)  # Tests take far longer to optimize than to run.
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+    PROPERTIES LABELS ${arg_LABEL} TIMEOUT 600)
+endfunction()
+
+if(HEALTHPILL_WITH_CUDA)
+  add_subdirectory(emulator)
+endif()
+add_subdirectory(kernels)
+add_subdirectory(service)
+
+# What the sanitizers run. TSan sees false races in gRPC, which is not instrumented.
+add_custom_target(socket_free_tests)
+add_dependencies(socket_free_tests kernels_test service_test)
+add_custom_target(sanitized_tests)
+add_dependencies(sanitized_tests socket_free_tests cli_test)
+if(HEALTHPILL_WITH_CUDA)
+  add_dependencies(socket_free_tests emulated_gpu_test emulator_test)
+  add_dependencies(sanitized_tests emulated_serve_test)
+endif()

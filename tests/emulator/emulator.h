@@ -1,0 +1,57 @@
+// Runs CUDA programs on the CPU, for tests. Linked in place of the CUDA runtime.
+//
+// It has kDevices GPUs. Streams are queues, the host cannot touch device memory, and each CUDA
+// thread is a fiber. What real hardware might let pass, such as a pinned buffer that changes before
+// its copy is done, aborts the program with a message. Every function here is thread-safe.
+//
+// It cannot show speed, nvcc's code generation, hardware conversions, or races between blocks.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace healthpill::emulator {
+
+inline constexpr int kDevices = 3;
+
+// The order in which blocks, warps and lanes get their turns.
+enum class Order { kForward, kReverse, kRandom };
+
+struct Settings {
+  Order order = Order::kRandom;
+  bool eager = false;  // Whether work runs as early as CUDA allows, or as late.
+  bool has_driver = true;
+  int miscalculating_device = -1;  // Its results come back with a bit flipped.
+};
+
+// Starts afresh. Every resource must have been released.
+void Reset(const Settings& settings = {});
+
+enum class Fault {
+  kOutOfMemory,  // That call fails, and later ones work.
+  kSticky,       // The current device drops its queued work, and all later calls on it fail.
+};
+
+// Makes the nth call from now fail, counting from 1.
+void InjectFault(int64_t nth, Fault fault);
+
+// A held device makes no progress, and whoever waits for it blocks.
+void Hold(int device, bool held);
+
+struct Usage {
+  int64_t calls = 0;
+  int64_t faults = 0;
+  int64_t allocations = 0;
+  int64_t launches = 0;
+  int64_t live_resources = 0;
+  size_t device_bytes = 0;
+  size_t pinned_bytes = 0;
+  int most_urgent_priority = 0;         // Of all streams; lower is more urgent, and 0 is the least.
+  unsigned devices_with_a_context = 0;  // A bit for each.
+};
+
+Usage CurrentUsage();
+
+}  // namespace healthpill::emulator

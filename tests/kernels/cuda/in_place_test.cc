@@ -1,0 +1,151 @@
+// Runs on the emulator and, from the GPU bundle, on a real card.
+#include "kernels/cuda/in_place.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cstring>
+#include <deque>
+#include <random>
+#include <thread>
+
+#include "kernels/cuda/launch.h"
+#include "kernels/samples.h"
+#include "tests/kernels/cuda/resident.h"
+
+namespace healthpill::cuda {
+namespace {
+
+Case Ordinary(size_t count, uint64_t seed = 1) {
+  return {"ordinary", DType::kFloat32,
+          MakeSample(DType::kFloat32, Pattern::kOrdinary, count, seed)};
+}
+
+class InPlaceTest : public testing::Test {
+ protected:
+  // One launch for all, each tensor at a different alignment.
+  std::vector<Tally> Reduce(const std::vector<Case>& cases) {
+    std::vector<Resident> residents;
+    std::vector<DeviceTensor> tensors;
+    tensors.reserve(cases.size());
+    for (const Case& tensor : cases)
+      tensors.push_back(residents.emplace_back(tensor, tensors.size() % 5).tensor());
+    return reducer_->Collect(reducer_->Enqueue(tensors, stream_.get()).value()).value();
+  }
+
+  void ExpectRightPills(const std::vector<Case>& cases) {
+    const std::vector<Tally> tallies = Reduce(cases);
+    ASSERT_EQ(tallies.size(), cases.size());
+    for (size_t i = 0; i < cases.size(); ++i)
+      EXPECT_TRUE(MatchesReference(cases[i], ToPill(tallies[i])));
+  }
+
+  std::unique_ptr<InPlaceReducer> reducer_ = InPlaceReducer::Create(0, 1024).value();
+  Stream stream_ = CreateStream().value();
+};
+
+TEST_F(InPlaceTest, OneLaunchReducesEveryDType) { ExpectRightPills(DTypeCases()); }
+TEST_F(InPlaceTest, MatchesTheReferenceInSmallHardCases) { ExpectRightPills(HardCases(7)); }
+TEST_F(InPlaceTest, MatchesTheReferenceInLargeHardCases) {
+  ExpectRightPills(HardCases(kTileBytes / 2 + 77));
+}
+
+TEST_F(InPlaceTest, FoldsMoreTilesThanABlockHasThreads) {
+  ExpectRightPills({{"long", DType::kFloat64,
+                     MakeSample(DType::kFloat64, Pattern::kMasked, 260 * kTileBytes / 8 + 3)}});
+}
+
+TEST_F(InPlaceTest, GivesTheSameBitsEveryTime) {
+  const std::vector<Case> cases = {Ordinary(3 * kTileBytes / 4 + 5)};
+  const Pill first = ToPill(Reduce(cases)[0]);
+  const Pill second = ToPill(Reduce(cases)[0]);
+  EXPECT_EQ(first.mean, second.mean);
+  EXPECT_EQ(first.variance, second.variance);
+}
+
+TEST_F(InPlaceTest, SeesATensorAsItIsAtThatPointOfTheStream) {
+  for (cudaStream_t stream : {stream_.get(), cudaStream_t{}}) {
+    const Case before = Ordinary(1000, 1);
+    const Case after = Ordinary(1000, 2);
+    Resident resident(before);
+    const std::array tensors = {resident.tensor()};
+    const auto first = reducer_->Enqueue(tensors, stream).value();
+    resident.StartUpload(after, stream);
+    const auto second = reducer_->Enqueue(tensors, stream).value();
+    EXPECT_TRUE(MatchesReference(after, ToPill(reducer_->Collect(second).value()[0])));
+    EXPECT_TRUE(reducer_->IsReady(first));
+    EXPECT_TRUE(MatchesReference(before, ToPill(reducer_->Collect(first).value()[0])));
+    EXPECT_TRUE(absl::IsInvalidArgument(reducer_->Collect(first).status()));
+  }
+}
+
+TEST_F(InPlaceTest, RefusesWhenFullAndReusesCollectedSlots) {
+  const auto small = InPlaceReducer::Create(0, 8).value();
+  const std::array cases = {Ordinary(10, 1), Ordinary(10, 2), Ordinary(10, 3)};
+  const std::array residents = {Resident(cases[0]), Resident(cases[1]), Resident(cases[2])};
+  std::deque<std::pair<InPlaceReducer::Ticket, size_t>> waiting;
+  std::mt19937 random(1);
+  int refusals = 0;
+  for (size_t i = 0; i < 40; ++i) {
+    const std::vector<DeviceTensor> tensors(1 + random() % 4, residents[i % 3].tensor());
+    const auto ticket = small->Enqueue(tensors, stream_.get());
+    if (ticket.ok()) {
+      waiting.emplace_back(*ticket, i % 3);
+      continue;
+    }
+    ASSERT_TRUE(absl::IsResourceExhausted(ticket.status()));
+    ASSERT_FALSE(waiting.empty());
+    ++refusals;
+    const std::vector<Tally> tallies = small->Collect(waiting.front().first).value();
+    for (const Tally& tally : tallies)
+      EXPECT_TRUE(MatchesReference(cases[waiting.front().second], ToPill(tally)));
+    waiting.pop_front();
+  }
+  EXPECT_GT(refusals, 5);
+}
+
+TEST_F(InPlaceTest, ServesSeveralThreadsOnTheirOwnStreams) {
+  std::vector<std::jthread> threads;
+  for (uint64_t seed = 0; seed < 3; ++seed) {
+    threads.emplace_back([&, seed] {
+      const Case tensor = Ordinary(500, seed);
+      const Resident resident(tensor);
+      const Stream stream = CreateStream().value();
+      for (int i = 0; i < 5; ++i) {
+        const auto ticket = reducer_->Enqueue(std::array{resident.tensor()}, stream.get()).value();
+        EXPECT_TRUE(MatchesReference(tensor, ToPill(reducer_->Collect(ticket).value()[0])));
+      }
+    });
+  }
+}
+
+TEST_F(InPlaceTest, RefusesATensorThatWouldCrashTheContext) {
+  const Resident resident(Ordinary(10));
+  const auto* data = static_cast<const std::byte*>(resident.tensor().data);
+  for (const DeviceTensor& bad :
+       {DeviceTensor{nullptr, 4, DType::kFloat32}, DeviceTensor{data + 1, 4, DType::kFloat32},
+        DeviceTensor{data, 5, DType::kFloat32}, DeviceTensor{data, 4, DType::kString}}) {
+    EXPECT_TRUE(
+        absl::IsInvalidArgument(reducer_->Enqueue(std::array{bad}, stream_.get()).status()));
+  }
+  ExpectRightPills({Ordinary(10)});
+}
+
+TEST_F(InPlaceTest, LeavesTheCurrentDeviceAsItWas) {
+  int last = 0;
+  ASSERT_EQ(cudaGetDeviceCount(&last), cudaSuccess);
+  --last;
+  const Resident resident(Ordinary(10));
+  ASSERT_EQ(cudaSetDevice(last), cudaSuccess);
+  EXPECT_TRUE(
+      reducer_->Collect(reducer_->Enqueue(std::array{resident.tensor()}, stream_.get()).value())
+          .ok());
+  int current = -1;
+  ASSERT_EQ(cudaGetDevice(&current), cudaSuccess);
+  EXPECT_EQ(current, last);
+  ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
+}
+
+}  // namespace
+}  // namespace healthpill::cuda

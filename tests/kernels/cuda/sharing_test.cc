@@ -1,0 +1,122 @@
+// How the kernels behave beside a trainer, and on several cards. Only the emulator can tell.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <array>
+#include <thread>
+
+#include "kernels/engine.h"
+#include "kernels/samples.h"
+#include "tests/emulator/emulator.h"
+#include "tests/kernels/cuda/resident.h"
+#include "tests/kernels/feed.h"
+
+namespace healthpill {
+namespace {
+
+using std::chrono_literals::operator""h;
+using std::chrono_literals::operator""ms;
+using testing::ElementsAre;
+
+class SharingTest : public testing::Test {
+ protected:
+  SharingTest() { emulator::Reset(); }
+
+  static EngineOptions On(std::vector<int> gpus) {
+    return {
+        .device = Device::kCuda, .gpus = std::move(gpus), .gpu_min_bytes = 0, .batch_delay = 1h};
+  }
+
+  const Case tensor_{"ordinary", DType::kFloat32,
+                     MakeSample(DType::kFloat32, Pattern::kOrdinary, 1000)};
+};
+
+TEST_F(SharingTest, AllocatesOnceWithinTheBudgetAndAtTheLowestPriority) {
+  for (const MemoryBudget budget :
+       {MemoryBudget{}, MemoryBudget{3'000'001, 9'000'000}, MemoryBudget{9'000'000, 3'000'001}}) {
+    EngineOptions options = On({0});
+    options.budget = budget;
+    const auto engine = Engine::Create(options).value();
+    const emulator::Usage at_start = emulator::CurrentUsage();
+    EXPECT_LE(at_start.device_bytes, budget.device_bytes);
+    EXPECT_LE(at_start.pinned_bytes, budget.pinned_bytes);
+    EXPECT_EQ(at_start.most_urgent_priority, 0);
+    ExpectRightPills(*engine, std::vector(10, tensor_), 4000);
+    EXPECT_EQ(emulator::CurrentUsage().allocations, at_start.allocations);
+  }
+}
+
+TEST_F(SharingTest, ABatchOfManyTensorsIsOneReductionAndOneFold) {
+  const auto engine = Engine::Create(On({0})).value();
+  const int64_t before = emulator::CurrentUsage().launches;
+  ExpectRightPills(*engine, std::vector(10, tensor_), 4000);
+  EXPECT_EQ(emulator::CurrentUsage().launches - before, 2);
+}
+
+TEST_F(SharingTest, MakesNoCallsWhileIdle) {
+  const auto engine = Engine::Create(On({0})).value();
+  ExpectRightPills(*engine, {tensor_}, 4000);
+  const int64_t before = emulator::CurrentUsage().calls;
+  std::this_thread::sleep_for(30ms);
+  EXPECT_EQ(emulator::CurrentUsage().calls, before);
+}
+
+TEST_F(SharingTest, CreatesNoContextOnACardThatWasNotChosen) {
+  ExpectRightPills(*Engine::Create(On({2})).value(), {tensor_}, 4000);
+  EXPECT_EQ(emulator::CurrentUsage().devices_with_a_context, 0b100);
+}
+
+TEST_F(SharingTest, BatchesGoToTheLeastLoadedCard) {
+  const auto engine = Engine::Create(On({0, 1})).value();
+  emulator::Hold(0, true);
+  emulator::Hold(1, true);
+  std::vector<std::future<Pill>> pills;
+  for (int batch = 0; batch < 6; ++batch) {
+    pills.push_back(Feed(*engine, tensor_));
+    engine->Flush();
+  }
+  emulator::Hold(0, false);
+  emulator::Hold(1, false);
+  for (std::future<Pill>& pill : pills) EXPECT_TRUE(MatchesReference(tensor_, pill.get()));
+  EXPECT_THAT(engine->BytesReducedOnGpus(), ElementsAre(3 * 4000, 3 * 4000));
+}
+
+TEST_F(SharingTest, AllBuffersAreInFlightAtOnceAndThenTheSenderWaits) {
+  const auto engine = Engine::Create(On({0})).value();
+  const int64_t before = emulator::CurrentUsage().launches;
+  emulator::Hold(0, true);
+  for (size_t batch = 0; batch < Card::kBuffers; ++batch) {
+    Feed(*engine, tensor_);
+    engine->Flush();
+  }
+  while (emulator::CurrentUsage().launches < before + 2 * int64_t{Card::kBuffers})
+    std::this_thread::sleep_for(1ms);
+  auto sender = std::async(std::launch::async, [&] { return Feed(*engine, tensor_); });
+  EXPECT_EQ(sender.wait_for(30ms), std::future_status::timeout);
+  emulator::Hold(0, false);
+  std::future<Pill> pill = sender.get();
+  engine->Flush();
+  EXPECT_TRUE(MatchesReference(tensor_, pill.get()));
+}
+
+TEST_F(SharingTest, ReducingInPlaceDoesNotWaitForABusyCard) {
+  const auto reducer = cuda::InPlaceReducer::Create(0, 8).value();
+  const cuda::Resident resident(tensor_);
+  emulator::Hold(0, true);
+  const auto ticket = reducer->Enqueue(std::array{resident.tensor()}, nullptr).value();
+  EXPECT_FALSE(reducer->IsReady(ticket));
+  emulator::Hold(0, false);
+  EXPECT_TRUE(MatchesReference(tensor_, ToPill(reducer->Collect(ticket).value()[0])));
+}
+
+TEST_F(SharingTest, StaysOutOfAGraphCapture) {
+  const auto reducer = cuda::InPlaceReducer::Create(0, 8).value();
+  const cuda::Resident resident(tensor_);
+  const cuda::Stream stream = cuda::CreateStream().value();
+  ASSERT_EQ(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeGlobal), cudaSuccess);
+  EXPECT_TRUE(absl::IsFailedPrecondition(
+      reducer->Enqueue(std::array{resident.tensor()}, stream.get()).status()));
+}
+
+}  // namespace
+}  // namespace healthpill

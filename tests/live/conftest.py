@@ -1,0 +1,64 @@
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+HEALTHPILL = Path(__file__).parents[2] / "build/bin/healthpill"
+
+
+class Server:
+    """A real `healthpill serve` process on loopback."""
+
+    def __init__(self, logdir, flags, port):
+        self.logdir = logdir
+        self._log = logdir.parent / "server.log"
+        ports = ["--port", "0", "--debugger_port", str(port)]
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(
+                [HEALTHPILL, "serve", "--logdir", logdir, *ports, *flags],
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self.banner = ""
+        while "healthpill pills" not in self.banner:
+            line = self.process.stdout.readline()
+            assert line, self.log()
+            self.banner += line
+        self.addresses = re.findall(r"grpc://(\S+)", self.banner)
+        self.address = self.addresses[0]
+        self.port = int(self.address.rpartition(":")[2])
+
+    def log(self):
+        return self._log.read_text()
+
+    def command(self, *arguments):
+        command = [HEALTHPILL, *arguments, "--logdir", self.logdir]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    def pills(self, *flags):
+        result = self.command("pills", "--format", "jsonl", *flags)
+        assert result.returncode == 0, result.stderr
+        assert "got no record" not in result.stderr
+        return [json.loads(line) for line in result.stdout.splitlines()]
+
+    def kill(self):
+        self.process.kill()
+        self.process.communicate()
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts servers, all on one store."""
+    servers = []
+
+    def start(*flags, port=0):
+        servers.append(Server(tmp_path / "logs", flags, port))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        if server.process.returncode is None:
+            server.kill()

@@ -1,0 +1,31 @@
+find_package(nlohmann_json REQUIRED)
+find_package(spdlog REQUIRED)
+
+add_library(sandbox STATIC sandbox.cc)
+target_link_libraries(sandbox PUBLIC healthpill_store GTest::gtest PRIVATE spdlog::spdlog)
+
+healthpill_test(service_test
+  store/store_test.cc tfdbg/harness.cc tfdbg/roster_test.cc tfdbg/stream_test.cc
+  LABEL service LIBRARIES healthpill_proto healthpill_tfdbg sandbox)
+
+set(captures ${PROJECT_SOURCE_DIR}/tests/data/captures)
+set(unpacked ${PROJECT_BINARY_DIR}/tests/captures)
+file(MAKE_DIRECTORY ${unpacked})
+file(GLOB archives CONFIGURE_DEPENDS ${captures}/*.events.xz)
+add_library(command STATIC cli/command.cc)
+foreach(archive ${archives})
+  cmake_path(GET archive STEM LAST_ONLY recording)
+  healthpill_unpack(${archive} ${unpacked}/${recording})
+  target_sources(command PRIVATE ${unpacked}/${recording})
+endforeach()
+file(COPY ${captures}/ DESTINATION ${unpacked} FILES_MATCHING PATTERN *.json*)
+target_link_libraries(command PUBLIC healthpill_cli sandbox PRIVATE nlohmann_json::nlohmann_json)
+
+healthpill_test(cli_test cli/commands_test.cc cli/serve_test.cc LABEL grpc LIBRARIES command healthpill_proto PkgConfig::grpc)
+
+if(HEALTHPILL_WITH_CUDA)
+  add_library(any_gpu_serve_tests OBJECT cli/cuda_test.cc)
+  target_link_libraries(any_gpu_serve_tests PUBLIC command)
+  healthpill_test(emulated_serve_test LABEL cuda-grpc LIBRARIES any_gpu_serve_tests emulator)
+  target_link_libraries(real_gpu_test PRIVATE any_gpu_serve_tests)
+endif()
