@@ -1,9 +1,20 @@
 find_package(benchmark REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 add_executable(kernel_bench cpu_bench.cc kernel_bench.cc plain_read.cc)
 target_link_libraries(kernel_bench PRIVATE benchmark::benchmark healthpill::kernels hwy::hwy)
+
+add_executable(load load.cc)
+target_link_libraries(load PRIVATE CLI11::CLI11 fmt::fmt healthpill_tfdbg)
+
+add_executable(discard_server discard_server.cc)
+target_link_libraries(discard_server PRIVATE PkgConfig::grpc)
+
+add_executable(store_bench store_bench.cc)
+target_link_libraries(store_bench PRIVATE fmt::fmt healthpill_analysis)
 
 if(HEALTHPILL_WITH_CUDA)
   target_sources(kernel_bench PRIVATE cub_sum.cu gpu_bench.cc)

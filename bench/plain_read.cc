@@ -10,7 +10,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace healthpill::bench::HWY_NAMESPACE {
 
-uint64_t OrAll(Slice bytes) {  // NOLINT(misc-use-internal-linkage): HWY_EXPORT needs it.
+namespace {
+
+uint64_t OrAll(Slice bytes) {
   namespace hn = hwy::HWY_NAMESPACE;
   const hn::ScalableTag<uint64_t> d;
   const auto* words = reinterpret_cast<const uint64_t*>(bytes.data());
@@ -21,6 +23,7 @@ uint64_t OrAll(Slice bytes) {  // NOLINT(misc-use-internal-linkage): HWY_EXPORT 
   return hn::GetLane(hn::SumOfLanes(d, all));
 }
 
+}  // namespace
 }  // namespace healthpill::bench::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

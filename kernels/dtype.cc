@@ -59,6 +59,13 @@ std::optional<DType> ParseDType(std::string_view name) {
   return static_cast<DType>(found - kNames.begin());
 }
 
+double LargestFinite(DType dtype) {
+  return VisitFormat(dtype, []<class Format>(Format) -> double {
+    if constexpr (Format::kFloating) return Format::Decode(Format::kLargestFinite);
+    return 0;
+  });
+}
+
 size_t ElementBytes(DType dtype) { return ValueBytes(dtype) * (IsComplex(dtype) ? 2 : 1); }
 
 size_t ValueBytes(DType dtype) {

@@ -59,6 +59,9 @@ std::span<const DType> NumericDTypes();
 std::string_view Name(DType dtype);
 std::optional<DType> ParseDType(std::string_view name);
 
+// The largest finite value of a floating-point type.
+double LargestFinite(DType dtype);
+
 // Bytes in one element of a numeric type.
 size_t ElementBytes(DType dtype);
 

@@ -10,5 +10,6 @@ pkg_check_modules(re2 REQUIRED IMPORTED_TARGET re2)
 
 add_subdirectory(store)
 add_subdirectory(tfdbg)
+add_subdirectory(analysis)
 add_subdirectory(http)
 add_subdirectory(cli)

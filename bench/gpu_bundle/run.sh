@@ -57,7 +57,7 @@ for tool in memcheck initcheck racecheck synccheck; do
     row "$tool" "not run: compute-sanitizer is not installed"
   fi
 done
-check benchmarks 110 bin/kernel_bench --benchmark_filter='^(plain_read|cpu/float32/real|cub|gpu|pi)' \
+check benchmarks 110 bin/kernel_bench --benchmark_filter='^(plain_read/real|cpu/float32/real|cub|gpu|pi)' \
   --benchmark_out="$logs/benchmarks.csv" --benchmark_out_format=csv
 
 echo

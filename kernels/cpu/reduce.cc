@@ -11,6 +11,7 @@
 #include <array>
 #include <cstring>
 #include <functional>
+#include <numeric>
 #include <optional>
 
 #include "kernels/census.h"
@@ -18,6 +19,8 @@
 #include "kernels/format.h"
 
 // clang-format off
+// Vectors live in arrays and classes here, which those of SVE cannot.
+#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/reduce.cc"
 #include <hwy/foreach_target.h>  // Must come before highway.h.
@@ -40,6 +43,13 @@ size_t Granule() {
                   hn::Lanes(hn::ScalableTag<typename Format::Stored>()));
 }
 
+// The next block is fetched during this one's loops: its first half by Survey, its second by Sum.
+// So memory is busy all the time.
+template <class Stored>
+void PrefetchHalf(const Stored* half, size_t values_done) {
+  __builtin_prefetch(half + values_done / 2);
+}
+
 // Values may lie at any address: they are read only through this and hn::LoadU.
 template <class T>
 T ReadUnaligned(const T* address) {
@@ -58,6 +68,38 @@ Tally ReduceCarefully(const Stored* values, size_t count) {
   }
   return census.ToTally(count, sums);
 }
+
+template <class D>
+std::array<hn::TFromD<D>, hn::MaxLanes(D())> LanesOf(D d, hn::Vec<D> vector) {
+  std::array<hn::TFromD<D>, hn::MaxLanes(D())> lanes;
+  hn::StoreU(vector, d, lanes.data());
+  return lanes;
+}
+
+// Counts the true lanes of a block's masks: in a vector, unless its lanes could overflow.
+template <class D>
+class Counter {
+ public:
+  // Written out, since an implicit one would not be compiled for this instruction set.
+  Counter() : vector_(hn::Zero(D())) {}  // NOLINT(modernize-use-default-member-init)
+
+  void Add(hn::Mask<D> mask) {
+    if constexpr (sizeof(hn::TFromD<D>) == 1) {
+      scalar_ += hn::CountTrue(D(), mask);
+    } else {
+      vector_ = hn::Sub(vector_, hn::VecFromMask(D(), mask));
+    }
+  }
+
+  uint32_t total() const {
+    const auto lanes = LanesOf(D(), vector_);
+    return std::accumulate(lanes.begin(), lanes.end(), scalar_);
+  }
+
+ private:
+  uint32_t scalar_ = 0;
+  hn::Vec<D> vector_;
+};
 
 // Loads integers with their true values in lanes of their own width.
 template <class Format, class D>
@@ -80,59 +122,77 @@ hn::Vec<D> FlipNegatives(D d, hn::Vec<D> bits) {
 
 // The census of a block, or nothing if it has a non-finite value.
 template <class Format, class Stored = typename Format::Stored>
-std::optional<Census<typename Format::Value>> Survey(const Stored* values, size_t count) {
+std::optional<Census<typename Format::Value>> Survey(const Stored* values, size_t count,
+                                                     const Stored* upcoming) {
   using Key = std::conditional_t<Format::kFloating, std::make_signed_t<Stored>, Stored>;
   const hn::ScalableTag<Key> d;
   auto min = hn::Set(d, std::numeric_limits<Key>::max());
   auto max = hn::Set(d, std::numeric_limits<Key>::min());
-  size_t negative = 0;
-  size_t positive = 0;
-  size_t hidden_nan = 0;
+  Counter<decltype(d)> negative;
+  Counter<decltype(d)> positive;
+  Counter<decltype(d)> hidden_nan;
 #pragma GCC unroll 2
   for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+    PrefetchHalf(upcoming, i);
     const auto* address = reinterpret_cast<const Key*>(values + i);
     hn::Vec<decltype(d)> keys;
     if constexpr (Format::kFloating) {
       keys = FlipNegatives<Format>(d, hn::LoadU(d, address));
-      negative += hn::CountTrue(d, hn::Lt(keys, hn::Set(d, -1)));
+      negative.Add(hn::Lt(keys, hn::Set(d, -1)));
       if constexpr (Format::kSpecials == Specials::kNanAtNegativeZero) {
-        hidden_nan += hn::CountTrue(d, hn::Eq(keys, hn::Set(d, -1)));
+        hidden_nan.Add(hn::Eq(keys, hn::Set(d, -1)));
       }
     } else {
       keys = LoadIntegers<Format>(d, address);
-      negative += hn::CountTrue(d, hn::Lt(keys, hn::Zero(d)));
+      negative.Add(hn::Lt(keys, hn::Zero(d)));
     }
-    positive += hn::CountTrue(d, hn::Gt(keys, hn::Zero(d)));
+    positive.Add(hn::Gt(keys, hn::Zero(d)));
     min = hn::Min(min, keys);
     max = hn::Max(max, keys);
   }
 
-  // Highway has no horizontal minimum for 8-bit lanes.
-  std::array<Key, hn::MaxLanes(d)> lanes;
   const auto extreme = [&](auto keys, auto better) HWY_ATTR {
-    hn::StoreU(keys, d, lanes.data());
+    const auto lanes = LanesOf(d, keys);
     Key best = lanes[0];
-    for (size_t i = 0; i < hn::Lanes(d); ++i) best = better(lanes[i], best) ? lanes[i] : best;
+    for (const Key lane : lanes) best = better(lane, best) ? lane : best;
     if constexpr (Format::kFloating) best ^= best < 0 ? Format::kMagnitudeMask : 0;
     return Format::Decode(static_cast<Stored>(best));
   };
   Census<typename Format::Value> census{};
-  census.negative = negative;
-  census.positive = positive;
+  census.negative = negative.total();
+  census.positive = positive.total();
   census.min = extreme(min, std::less());
   census.max = extreme(max, std::greater());
-  if (hidden_nan > 0 || !IsFinite(census.min) || !IsFinite(census.max)) return std::nullopt;
+  if (hidden_nan.total() > 0 || !IsFinite(census.min) || !IsFinite(census.max)) return std::nullopt;
   return census;
 }
 
-// One vector of finite values. Narrow floats come out divided by Format::kWidenScale.
+// Narrow floats as floats, divided by Format::kWidenScale. Highway's own float16 conversion is slow
+// and inexact on some instruction sets, and it has none for float8.
+template <class Format, class Stored = typename Format::Stored>
+void Widen(const Stored* values, size_t count, uint32_t* out) {
+  const hn::ScalableTag<int32_t> d;
+  const hn::Rebind<std::make_signed_t<Stored>, decltype(d)> narrow;
+  const auto kept = hn::Set(d, INT32_MIN | Format::kMagnitudeMask << Format::kWidenShift);
+#pragma GCC unroll 2
+  for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+    const auto bits = hn::PromoteTo(
+        d, hn::LoadU(narrow, reinterpret_cast<const hn::TFromD<decltype(narrow)>*>(values + i)));
+    hn::StoreU(hn::And(hn::ShiftLeft<Format::kWidenShift>(bits), kept), d,
+               reinterpret_cast<int32_t*>(out + i));
+  }
+}
+
 template <class Format, class D, class Stored = typename Format::Stored>
 hn::Vec<D> LoadDoubles(D d, const Stored* values) {
-  const hn::Rebind<Stored, D> stored;
-  const hn::Rebind<int32_t, D> int32s;
-  const hn::Rebind<float, D> floats;
-  if constexpr (!Format::kFloating) {
-    const auto integers = LoadIntegers<Format>(stored, values);
+  if constexpr (std::is_same_v<Format, Float64Format>) {
+    return hn::LoadU(d, reinterpret_cast<const double*>(values));
+  } else if constexpr (Format::kFloating) {
+    return hn::PromoteTo(d,
+                         hn::LoadU(hn::Rebind<float, D>(), reinterpret_cast<const float*>(values)));
+  } else {
+    const hn::Rebind<int32_t, D> int32s;
+    const auto integers = LoadIntegers<Format>(hn::Rebind<Stored, D>(), values);
     if constexpr (sizeof(Stored) == 8) {
       return hn::ConvertTo(d, hn::BitCast(hn::RebindToSigned<D>(), integers));
     } else if constexpr (sizeof(Stored) == 4) {
@@ -140,31 +200,16 @@ hn::Vec<D> LoadDoubles(D d, const Stored* values) {
     } else {
       return hn::PromoteTo(d, hn::PromoteTo(int32s, integers));
     }
-  } else if constexpr (sizeof(Stored) == 8) {
-    return hn::LoadU(d, reinterpret_cast<const double*>(values));
-  } else if constexpr (sizeof(Stored) == 4) {
-    return hn::PromoteTo(d, hn::LoadU(floats, reinterpret_cast<const float*>(values)));
-  } else {
-    // Not Highway's own float16 conversion, which is slow and inexact on some instruction sets.
-    const auto with_sign =
-        hn::BitCast(hn::RebindToSigned<decltype(stored)>(), hn::LoadU(stored, values));
-    const auto moved = hn::ShiftLeft<Format::kWidenShift>(hn::PromoteTo(int32s, with_sign));
-    const auto kept = hn::Set(int32s, INT32_MIN | Format::kMagnitudeMask << Format::kWidenShift);
-    return hn::PromoteTo(d, hn::BitCast(floats, hn::And(moved, kept)));
   }
 }
 
-// Sums about `shift`. Meanwhile it fetches as many values from `upcoming` into the cache.
-template <class Format, class Stored = typename Format::Stored>
-ShiftedSums Sum(const Stored* values, size_t count, double shift, const Stored* upcoming) {
+// Sums finite values about `shift`.
+template <class Format, bool kShifted = true, class Stored = typename Format::Stored>
+ShiftedSums Sum(const Stored* values, size_t count, double shift, const auto* upcoming) {
   const hn::ScalableTag<double> d;
   const auto add = [&](const Stored* address, auto& sum, auto& squares) HWY_ATTR {
     auto distance = LoadDoubles<Format>(d, address);
-    if constexpr (Format::kFloating) {
-      distance = hn::MulSub(distance, hn::Set(d, Format::kWidenScale), hn::Set(d, shift));
-    } else {
-      distance = hn::Sub(distance, hn::Set(d, shift));
-    }
+    if constexpr (kShifted) distance = hn::Sub(distance, hn::Set(d, shift));
     sum = hn::Add(sum, distance);
     squares = hn::MulAdd(distance, distance, squares);
   };
@@ -173,10 +218,11 @@ ShiftedSums Sum(const Stored* values, size_t count, double shift, const Stored* 
   sums.fill(hn::Zero(d));
   auto squares = sums;
   for (size_t i = 0; i < count; i += kSumUnroll * hn::Lanes(d)) {
+    PrefetchHalf(upcoming, i);
 #pragma GCC unroll 4
     for (size_t chain = 0; chain < kSumUnroll; ++chain) {
       const size_t at = i + chain * hn::Lanes(d);
-      if (chain * hn::Lanes(d) * sizeof(Stored) % 64 == 0) __builtin_prefetch(upcoming + at);
+
       add(values + at, sums[chain], squares[chain]);
     }
   }
@@ -185,6 +231,18 @@ ShiftedSums Sum(const Stored* values, size_t count, double shift, const Stored* 
     return hn::GetLane(hn::SumOfLanes(d, all));
   };
   return {total(sums), total(squares)};
+}
+
+// Narrow floats have so few digits that their sums are exact when the values are close together,
+// which is when a shift matters. So it can be taken off afterwards.
+template <class Format, class Stored = typename Format::Stored>
+ShiftedSums SumNarrow(const Stored* values, size_t count, double shift, const Stored* upcoming) {
+  alignas(64) std::array<uint32_t, kBlockValues> floats;
+  Widen<Format>(values, count, floats.data());
+  const ShiftedSums plain = Sum<Float32Format, false>(floats.data(), count, 0, upcoming);
+  const double unit = Format::kWidenScale;
+  const double sum = plain.sum * unit - static_cast<double>(count) * shift;
+  return {sum, plain.sum_of_squares * unit * unit - shift * (plain.sum * unit + sum)};
 }
 
 // Whether Sum's doubles hold every value in this range, and the sum of their squares.
@@ -224,35 +282,39 @@ template <class Format, class Stored = typename Format::Stored>
 Census<typename Format::Value> Scrub(const Stored* values, size_t count, Stored stand_in,
                                      Stored* out) {
   const hn::ScalableTag<Stored> d;
-  size_t replaced = 0;
-  size_t neg_inf = 0;
-  size_t pos_inf = 0;
+  Counter<decltype(d)> all;
+  Counter<decltype(d)> neg_inf;
+  Counter<decltype(d)> pos_inf;
   for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+    __builtin_prefetch(values + count + i);
     const auto bits = hn::LoadU(d, values + i);
     const auto nonfinite = NonFinite<Format>(d, bits);
     hn::StoreU(hn::IfThenElse(nonfinite, hn::Set(d, stand_in), bits), d, out + i);
-    replaced += hn::CountTrue(d, nonfinite);
+    all.Add(nonfinite);
     if constexpr (Format::kSpecials == Specials::kIeee) {
-      neg_inf += hn::CountTrue(d, hn::Eq(bits, hn::Set(d, Format::kInfinity | Format::kSignBit)));
-      pos_inf += hn::CountTrue(d, hn::Eq(bits, hn::Set(d, Format::kInfinity)));
+      neg_inf.Add(hn::Eq(bits, hn::Set(d, Format::kInfinity | Format::kSignBit)));
+      pos_inf.Add(hn::Eq(bits, hn::Set(d, Format::kInfinity)));
     }
   }
+  const uint32_t replaced = all.total();
   auto census = Census<typename Format::Value>::Empty();
   if (replaced < count) {
-    census = *Survey<Format>(out, count);
+    census = *Survey<Format>(out, count, out);
     census.negative -= Format::Decode(stand_in) < 0 ? replaced : 0;
     census.positive -= Format::Decode(stand_in) > 0 ? replaced : 0;
   }
-  census.nan = replaced - neg_inf - pos_inf;
-  census.neg_inf = neg_inf;
-  census.pos_inf = pos_inf;
+  census.neg_inf = neg_inf.total();
+  census.pos_inf = pos_inf.total();
+  census.nan = replaced - census.neg_inf - census.pos_inf;
   return census;
 }
 
+// After a block with non-finite values, the next is likely to have some too.
 template <class Format, class Stored = typename Format::Stored>
-Tally ReduceBlock(const Stored* values, size_t count) {
-  std::optional census = Survey<Format>(values, count);
-  std::array<Stored, kBlockValues> scrubbed;
+Tally ReduceBlock(const Stored* values, size_t count, bool expect_nonfinite) {
+  const Stored* upcoming = values + count;
+  std::optional census = expect_nonfinite ? std::nullopt : Survey<Format>(values, count, upcoming);
+  alignas(64) std::array<Stored, kBlockValues> scrubbed;
   const Stored* finite = values;
   if constexpr (Format::kFloating) {
     if (!census) {
@@ -262,9 +324,15 @@ Tally ReduceBlock(const Stored* values, size_t count) {
     }
   }
   Tally tally = census->ToTally(count);
+  if (tally.finite() == 0) return tally;
   if (!CanSum<Format>(tally.min, tally.max)) return ReduceCarefully<Format>(values, count);
   const auto shift = static_cast<double>(Format::Decode(ReadUnaligned(finite)));
-  const ShiftedSums sums = Sum<Format>(finite, count, shift, values + count);
+  ShiftedSums sums;
+  if constexpr (Format::kFloating && sizeof(Stored) < sizeof(float)) {
+    sums = SumNarrow<Format>(finite, count, shift, upcoming + count / 2);
+  } else {
+    sums = Sum<Format>(finite, count, shift, upcoming + count / 2);
+  }
   tally.SetMoments({shift, 0}, sums.sum, sums.sum_of_squares);
   return tally;
 }
@@ -273,16 +341,17 @@ template <class Format, class Stored = typename Format::Stored>
 void AccumulateAs(std::span<const std::byte> bytes, Tally& tally) {
   const auto* values = reinterpret_cast<const Stored*>(bytes.data());
   size_t left = bytes.size() / sizeof(Stored);
+  bool expect_nonfinite = false;
   while (left >= Granule<Format>()) {
     const size_t count = std::min(kBlockValues, left - left % Granule<Format>());
-    tally = Merge(tally, ReduceBlock<Format>(values, count));
+    const Tally block = ReduceBlock<Format>(values, count, expect_nonfinite);
+    expect_nonfinite = block.finite() < count;
+    tally = Merge(tally, block);
     values += count;
     left -= count;
   }
   if (left > 0) tally = Merge(tally, ReduceCarefully<Format>(values, left));
 }
-
-}  // namespace
 
 void AccumulateSimd(DType dtype, std::span<const std::byte> bytes, Tally& tally) {
   VisitFormat(dtype, [&]<class Format>(Format) { AccumulateAs<Format>(bytes, tally); });
@@ -290,6 +359,7 @@ void AccumulateSimd(DType dtype, std::span<const std::byte> bytes, Tally& tally)
 
 const char* TargetName() { return hwy::TargetName(HWY_TARGET); }
 
+}  // namespace
 }  // namespace healthpill::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -15,6 +15,10 @@ namespace healthpill::cpu {
 // and the thread's flush-to-zero mode has no effect.
 Pill Reduce(DType dtype, std::span<const std::byte> bytes);
 
+// The same, shared out among this thread and `threads - 1` new ones. It pays from some megabytes
+// up.
+Pill ReduceInParallel(DType dtype, std::span<const std::byte> bytes, size_t threads);
+
 // The same for one part of a tensor, which is merged into `tally`.
 void Accumulate(DType dtype, std::span<const std::byte> bytes, Tally& tally);
 

@@ -70,7 +70,7 @@ class Tile {
   // The same for a sample: one vector a thread, from all over the tile.
   template <class Visitor>
   __device__ __forceinline__ void ForEachSampled(Visitor visit) const {
-    const uint32_t stride = Greater<uint32_t>(1, vectors_ / kThreads);
+    const auto stride = Greater<uint32_t>(1, vectors_ / kThreads);
     // The odd multiplier keeps the sample from falling in a few columns of a matrix.
     const uint32_t spread = threadIdx.x * vectors_ / kThreads + threadIdx.x * 37 % stride;
     const uint32_t i = vectors_ > kThreads ? spread : threadIdx.x;

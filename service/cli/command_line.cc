@@ -7,10 +7,12 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "service/cli/demo.h"
+#include "service/cli/diagnose.h"
 #include "service/cli/pills.h"
 #include "service/cli/runs.h"
 #include "service/cli/selftest.h"
 #include "service/cli/serve.h"
+#include "service/cli/show.h"
 
 namespace healthpill::cli {
 namespace {
@@ -140,6 +142,22 @@ void AddPillsFlags(CLI::App& command, PillsOptions& options) {
             {{"table", kTable}, {"jsonl", kJsonl}, {"csv", kCsv}}, "How to print");
 }
 
+void AddDiagnoseFlags(CLI::App& command, DiagnoseOptions& options) {
+  using enum DiagnoseOptions::Format;
+  AddLogdir(command, options.logdir);
+  command.add_option("--run", options.run, "By default the one last written to");
+  command.add_option("--step", options.step, "Judge this step alone");
+  AddChoice(command, "--format", options.format, {{"text", kText}, {"json", kJson}},
+            "How to print");
+}
+
+void AddShowFlags(CLI::App& command, ShowOptions& options) {
+  command.add_option("tensor", options.tensor, "Its name, with or without the slot")->required();
+  AddLogdir(command, options.logdir);
+  command.add_option("--run", options.run, "By default the one last written to");
+  command.add_option("--rank", options.rank, "By default the lowest that has the tensor");
+}
+
 }  // namespace
 
 int Run(std::vector<std::string> arguments, Terminal terminal) {
@@ -165,8 +183,25 @@ int Run(std::vector<std::string> arguments, Terminal terminal) {
   }),
                 pills);
 
+  DiagnoseOptions diagnose;
+  int exit_status = 0;
+  CLI::App& diagnose_command = *app.add_subcommand(
+      "diagnose", "Say whether a run went wrong, where and why; exits with 1 if it did");
+  AddDiagnoseFlags(diagnose_command, diagnose);
+  diagnose_command.callback([&] {
+    const absl::StatusOr<int> verdict = PrintDiagnosis(diagnose, terminal);
+    status = verdict.status();
+    exit_status = verdict.value_or(kErrorExit);
+  });
+
+  ShowOptions show;
+  AddShowFlags(
+      *app.add_subcommand("show", "Print one tensor's history, inputs, consumers and source")
+           ->callback([&] { status = ShowTensor(show, terminal); }),
+      show);
+
   std::string demo_logdir;
-  app.add_subcommand("demo", "Replay a recorded run that diverges, and show the result")
+  app.add_subcommand("demo", "Replay a recorded run that diverges, and diagnose it")
       ->callback([&] { status = RunDemo(ExpandHome(demo_logdir), terminal); })
       ->add_option("--logdir", demo_logdir, "Keep the store in this folder")
       ->type_name("DIR");
@@ -187,7 +222,7 @@ int Run(std::vector<std::string> arguments, Terminal terminal) {
     return kErrorExit;
   }
   if (!terminal.out.flush()) status.Update(absl::DataLossError("the output could not be written"));
-  if (status.ok()) return 0;
+  if (status.ok()) return exit_status;
   terminal.notes << "healthpill: " << status.message() << '\n';
   return kErrorExit;
 }

@@ -8,8 +8,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "kernels/status_macros.h"
-#include "service/cli/pills.h"
-#include "service/cli/runs.h"
+#include "service/cli/diagnose.h"
 #include "service/cli/serve.h"
 #include "service/tfdbg/client.h"
 
@@ -44,19 +43,14 @@ absl::Status ServeAndReplay(const std::filesystem::path& logdir, std::ostream& o
 
 absl::Status RunDemoIn(const std::filesystem::path& logdir, Terminal terminal) {
   HP_RETURN_IF_ERROR(ServeAndReplay(logdir, terminal.out));
-  terminal.out << "$ healthpill runs\n";
-  HP_RETURN_IF_ERROR(PrintRuns(logdir, terminal));
-  constexpr const char* kTensors = "Softmax$|loss/(Log|Neg)$";
-  fmt::print(terminal.out, "\n$ healthpill pills --tensor '{}'\n", kTensors);
-  return PrintPills(
-      {.logdir = logdir, .run = kRun, .filter = {.tensor = *NamePattern::Parse(kTensors)}},
-      terminal);
+  terminal.out << "$ healthpill diagnose\n";
+  return PrintDiagnosis({.logdir = logdir, .run = kRun}, terminal).status();
 }
 
 }  // namespace
 
 absl::Status RunDemo(const std::filesystem::path& logdir, Terminal terminal) {
-  spdlog::set_level(spdlog::level::warn);
+  spdlog::set_level(spdlog::level::off);  // The server would log the diagnosis too.
   if (!logdir.empty()) return RunDemoIn(logdir, terminal);
   std::string temporary = std::filesystem::temp_directory_path() / "healthpill-demo-XXXXXX";
   if (mkdtemp(temporary.data()) == nullptr) {

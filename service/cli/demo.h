@@ -8,7 +8,7 @@
 
 namespace healthpill::cli {
 
-// Serves, replays a recorded run that diverges, and shows the result. With no `logdir`, the store
+// Serves, replays a recorded run that diverges, and diagnoses it. With no `logdir`, the store
 // is a temporary one.
 absl::Status RunDemo(const std::filesystem::path& logdir, Terminal terminal);
 

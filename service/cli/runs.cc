@@ -31,6 +31,22 @@ void PrintRejects(const std::vector<store::RejectGroup>& groups, std::ostream& o
     fmt::print(out, "      and {} more\n", groups.size() - kMostRejectsListed);
 }
 
+// The name as it is stored, from one that may differ in case.
+absl::StatusOr<std::string> ResolveRun(const std::vector<store::StoredAttempt>& attempts,
+                                       const std::string& typed) {
+  std::set<std::string> names;
+  for (const auto& attempt : attempts) names.insert(attempt.run);
+  if (names.contains(typed)) return typed;
+  std::vector<std::string> alike;
+  for (const std::string& name : names) {
+    if (absl::EqualsIgnoreCase(name, absl::StripAsciiWhitespace(typed))) alike.push_back(name);
+  }
+  if (alike.size() == 1) return alike[0];
+  if (alike.empty()) alike.assign(names.begin(), names.end());
+  return absl::NotFoundError(fmt::format("there is no run {:?}; give --run one of {}", typed,
+                                         Abridged(alike, kMostRunsNamed, ShellWord)));
+}
+
 }  // namespace
 
 absl::Status PrintRuns(const std::filesystem::path& logdir, Terminal terminal) {
@@ -72,23 +88,12 @@ absl::Status PrintRuns(const std::filesystem::path& logdir, Terminal terminal) {
 
 absl::StatusOr<std::vector<store::StoredAttempt>> AttemptsOfRun(
     const std::vector<store::StoredAttempt>& attempts, const std::string& run) {
-  std::set<std::string> names;
-  for (const auto& attempt : attempts) names.insert(attempt.run);
-  std::vector<std::string> alike;
-  for (const std::string& name : names) {
-    if (absl::EqualsIgnoreCase(name, absl::StripAsciiWhitespace(run))) alike.push_back(name);
+  if (attempts.empty()) return absl::NotFoundError("no trainer has sent anything yet");
+  std::string name =
+      std::ranges::max_element(attempts, {}, &store::StoredAttempt::last_write_us)->run;
+  if (!run.empty()) {
+    HP_ASSIGN_OR_RETURN(name, ResolveRun(attempts, run));
   }
-  if (!names.contains(run) && alike.size() != 1) {
-    std::vector<std::string> known =
-        alike.empty() ? std::vector(names.begin(), names.end()) : alike;
-    const bool too_many = known.size() > kMostRunsNamed;
-    if (too_many) known.resize(kMostRunsNamed);
-    if (known.empty())
-      return absl::NotFoundError(fmt::format("there is no run {:?}, nor any other", run));
-    return absl::NotFoundError(fmt::format("there is no run {:?}; give --run one of {:?}{}", run,
-                                           fmt::join(known, ", "), too_many ? ", ..." : ""));
-  }
-  const std::string& name = names.contains(run) ? run : alike[0];
   std::vector<store::StoredAttempt> found;
   std::copy_if(attempts.begin(), attempts.end(), std::back_inserter(found),
                [&](const auto& attempt) { return attempt.run == name; });

@@ -13,7 +13,8 @@ namespace healthpill::cli {
 
 absl::Status PrintRuns(const std::filesystem::path& logdir, Terminal terminal);
 
-// Fails, naming the runs that there are, if `run` is not among them.
+// Of the run last written to if `run` is empty. Fails with kNotFound, naming the runs that there
+// are, if there is no such run.
 absl::StatusOr<std::vector<store::StoredAttempt>> AttemptsOfRun(
     const std::vector<store::StoredAttempt>& attempts, const std::string& run);
 

@@ -4,9 +4,11 @@
 #include <spdlog/spdlog.h>
 
 #include <csignal>
+#include <sstream>
 
 #include "kernels/status_macros.h"
 #include "service/cli/address.h"
+#include "service/cli/report.h"
 #include "service/cli/text.h"
 #include "service/store/reader.h"
 
@@ -19,6 +21,12 @@ std::string CleanPrefix(const std::string& prefix) {
   const size_t first = prefix.find_first_not_of("/ ");
   if (first == std::string::npos) return "";
   return "/" + prefix.substr(first, prefix.find_last_not_of("/ ") + 1 - first);
+}
+
+void LogDiagnosis(const analysis::Diagnosis& diagnosis) {
+  std::ostringstream report;
+  PrintReport(diagnosis, report, /*colour=*/false);
+  spdlog::error("{}", report.str());
 }
 
 // Before anything is created, so that a server that cannot start leaves nothing behind.
@@ -50,7 +58,12 @@ absl::StatusOr<std::unique_ptr<Service>> Service::Start(ServeOptions options) {
 
   std::unique_ptr<Service> service(new Service(options));
   HP_ASSIGN_OR_RETURN(service->engine_, Engine::Create(options.engine));
-  HP_ASSIGN_OR_RETURN(service->writer_, store::Writer::Open(options.logdir));
+  // Nothing is committed before the debugger's ports open, and by then there is a monitor.
+  const auto wake_monitor = [&monitor = service->monitor_] { monitor->Wake(); };
+  HP_ASSIGN_OR_RETURN(service->writer_,
+                      store::Writer::Open(options.logdir, {.after_commit = wake_monitor}));
+  HP_ASSIGN_OR_RETURN(store::Reader monitors_reader, store::Reader::Open(options.logdir));
+  service->monitor_ = std::make_unique<analysis::Monitor>(std::move(monitors_reader), LogDiagnosis);
   HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(options.logdir));
   HP_ASSIGN_OR_RETURN(service->roster_,
                       tfdbg::Roster::Create(options.tfdbg, std::move(reader), *service->writer_));
@@ -79,20 +92,21 @@ void Service::PrintBanner(std::ostream& out) const {
              Printable(std::filesystem::absolute(options_.logdir).string()));
   fmt::print(out, "  device    {}\n", engine_->description());
   fmt::print(out, R"(
-In a TensorFlow trainer{}:
+In a TensorFlow trainer{0}:
 
   from tensorflow.python import debug as tf_debug
-  sess = tf_debug.TensorBoardDebugWrapperSession(sess, "{}")
+  sess = tf_debug.TensorBoardDebugWrapperSession(sess, "{1}")
   # or, for a MonitoredSession:
-  hooks = [tf_debug.TensorBoardDebugHook("{}")]
+  hooks = [tf_debug.TensorBoardDebugHook("{1}")]
 
 Then:
 
-  healthpill pills --logdir {}
+  healthpill diagnose --logdir {2}
+  healthpill pills --logdir {2}
 
 )",
              options_.ranks > 1 ? ", with each rank's own port" : "", debugger_address(),
-             debugger_address(), ShellWord(options_.logdir.string()));
+             ShellWord(options_.logdir.string()));
   out.flush();
 }
 

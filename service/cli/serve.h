@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/engine.h"
+#include "service/analysis/monitor.h"
 #include "service/http/server.h"
 #include "service/store/writer.h"
 #include "service/tfdbg/roster.h"
@@ -46,6 +47,7 @@ class Service {
 
   const ServeOptions options_;
   // Each uses those above it.
+  std::unique_ptr<analysis::Monitor> monitor_;
   std::unique_ptr<store::Writer> writer_;
   std::unique_ptr<Engine> engine_;
   std::unique_ptr<tfdbg::Roster> roster_;

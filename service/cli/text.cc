@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -51,6 +53,38 @@ std::string NonFiniteCounts(const Summary& summary) {
   if (pill.neg_inf > 0) counts.push_back(fmt::format("{} -Inf", pill.neg_inf));
   if (pill.pos_inf > 0) counts.push_back(fmt::format("{} +Inf", pill.pos_inf));
   return fmt::to_string(fmt::join(counts, ", "));
+}
+
+std::string Sparkline(const std::vector<Record>& records) {
+  constexpr std::array kCells = {"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
+  double low = std::numeric_limits<double>::infinity();
+  double high = -low;
+  for (const Record& record : records) {
+    if (Magnitude(record.summary) == 0) continue;
+    low = std::min(low, std::log2(Magnitude(record.summary)));
+    high = std::max(high, std::log2(Magnitude(record.summary)));
+  }
+  const double span = std::max(high - low, 2.0);  // So that a wobble looks like one.
+  std::string line;
+  for (const Record& record : records) {
+    const double magnitude = Magnitude(record.summary);
+    const Kinds kinds = NonFiniteKinds(record.summary);
+    const bool bad =
+        (kinds & ~NonFiniteKinds(records[0].summary)) != 0 || (kinds != 0 && magnitude == 0);
+    line += bad ? "!"
+                : kCells.at(magnitude == 0 ? 0
+                                           : std::lround((std::log2(magnitude) - low) / span *
+                                                         (kCells.size() - 1)));
+  }
+  return line;
+}
+
+void Sections::Add(std::string_view label, const std::vector<std::string>& lines) {
+  for (const std::string& line : lines) {
+    text_ += fmt::format(colour_ ? fmt::emphasis::bold : fmt::text_style(), "{:11}",
+                         std::exchange(label, ""));
+    text_.append(line).append("\n");
+  }
 }
 
 std::string Bar(const Pill& pill, bool colour) {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kernels/pill.h"
 #include "service/store/record.h"
@@ -28,6 +28,35 @@ std::string TypeAndShape(const Record& record);
 
 // "3 NaN, 1 -Inf", or nothing.
 std::string NonFiniteCounts(const Summary& summary);
+
+// "a, b and 3 more".
+template <class T, class Describe>
+std::string Abridged(const std::vector<T>& items, size_t most, Describe describe) {
+  std::string text;
+  for (size_t i = 0; i < items.size() && i < most; ++i)
+    text.append(i == 0 ? "" : ", ").append(describe(items[i]));
+  return items.size() > most ? text + " and " + std::to_string(items.size() - most) + " more"
+                             : text;
+}
+
+// A cell for each record's magnitude, on a log scale. `!` marks one that has a kind of non-finite
+// value that the first has not, or has no finite value.
+std::string Sparkline(const std::vector<Record>& records);
+
+// Groups of lines, each with a label in the margin.
+class Sections {
+ public:
+  explicit Sections(bool colour) : colour_(colour) {}
+
+  // No lines, no label.
+  void Add(std::string_view label, const std::vector<std::string>& lines);
+
+  const std::string& text() const { return text_; }
+
+ private:
+  bool colour_;
+  std::string text_;
+};
 
 inline constexpr int kBarCells = 12;
 inline constexpr std::string_view kBarLegend =

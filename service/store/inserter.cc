@@ -3,9 +3,12 @@
 #include <fmt/format.h>
 #include <sys/file.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <chrono>
 #include <system_error>
+#include <tuple>
 
 #include "kernels/status_macros.h"
 #include "service/store/schema.h"
@@ -14,9 +17,35 @@ namespace healthpill::store {
 namespace {
 
 constexpr size_t kMostCachedTensors = size_t{1} << 18;
+constexpr size_t kRowsInAStatement = 32;
+constexpr size_t kMostPeaks = size_t{1} << 20;
 
 int64_t NowInMicroseconds() {
   return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+}
+
+std::string InsertRecordsSql(size_t rows) {
+  const std::vector<std::string_view> values(rows,
+                                             "(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)");
+  return fmt::format("INSERT OR IGNORE INTO records VALUES {}", fmt::join(values, ", "));
+}
+
+// `shape` holds the text of the record's shape until the statement has run.
+void BindRecord(sqlite::Binder& bind, int64_t attempt_id, int64_t tensor_id, const Record& record,
+                std::string& shape) {
+  bind(attempt_id, record.step, tensor_id, record.order, record.wall_time_us);
+  if (record.shape) shape = EncodeShape(*record.shape);
+  bind(record.shape ? std::optional<std::string_view>(shape) : std::nullopt);
+  if (const auto* pill = std::get_if<Pill>(&record.summary)) {
+    bind(pill->nan, pill->count, pill->neg_inf, pill->negative, pill->zero, pill->positive,
+         pill->pos_inf);
+    bind(pill->min, pill->max, pill->mean, pill->variance);
+    return;
+  }
+  const auto* count = std::get_if<NanCount>(&record.summary);
+  bind(count != nullptr ? std::optional(count->nan) : std::nullopt);
+  constexpr int kOtherPillFields = 10;
+  for (int field = 0; field < kOtherPillFields; ++field) bind(std::nullopt);
 }
 
 }  // namespace
@@ -41,38 +70,41 @@ absl::StatusOr<Inserter> Inserter::Open(const std::filesystem::path& logdir) {
 
 absl::Status Inserter::Insert(std::span<const Item> items) {
   attempt_ids_.clear();
-  step_totals_.clear();
+
   if (tensor_ids_.size() > kMostCachedTensors) tensor_ids_.clear();
+  if (peaks_.size() > kMostPeaks) peaks_.clear();
 
   database_.Run("BEGIN IMMEDIATE");
+  std::vector<RecordRow> rows;
   for (const Item& item : items) {
     const int64_t id = AttemptId(*item.attempt);
     std::visit(
         [&]<class Kind>(const Kind& entry) {
           if constexpr (std::is_same_v<Kind, Record>) {
-            Add(id, item.attempt->run, entry);
+            rows.push_back({id, TensorId(item.attempt->run, entry), &entry});
           } else {
             Add(id, entry);
           }
         },
         item.entry);
   }
-  for (const auto& [key, totals] : step_totals_) {
-    database_.Run(
-        "INSERT INTO steps (attempt_id, step, iteration, records, bad_records) VALUES (?1, ?2, ?2, "
-        "?3, ?4) "
-        "ON CONFLICT DO UPDATE SET records = records + ?3, bad_records = bad_records + ?4",
-        key.first, key.second, totals.records, totals.bad_records);
-  }
+  AddRecords(std::move(rows));
   database_.Run("COMMIT");
 
   absl::Status status = database_.TakeStatus();
   if (!status.ok()) {
+    // Ids may be given out again.
     tensor_ids_.clear();
+    peaks_.clear();
     database_.Run("ROLLBACK");
     database_.TakeStatus().IgnoreError();  // SQLite may have rolled back by itself.
   }
   return status;
+}
+
+void Inserter::Checkpoint() {
+  database_.RunScript("PRAGMA journal_size_limit = 0; PRAGMA wal_checkpoint(PASSIVE)");
+  database_.TakeStatus().IgnoreError();  // The log is as safe a place.
 }
 
 int64_t Inserter::AttemptId(const Attempt& attempt) {
@@ -106,29 +138,67 @@ int64_t Inserter::TensorId(const std::string& run, const Record& record) {
   return id;
 }
 
-void Inserter::Add(int64_t attempt_id, const std::string& run, const Record& record) {
-  const int64_t tensor_id = TensorId(run, record);
-  const std::optional<std::string> shape =
-      record.shape ? std::optional(EncodeShape(*record.shape)) : std::nullopt;
-  if (const auto* pill = std::get_if<Pill>(&record.summary)) {
-    database_.Run(
-        "INSERT OR IGNORE INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        attempt_id, record.step, tensor_id, record.order, record.wall_time_us, shape, pill->nan,
-        pill->count, pill->neg_inf, pill->negative, pill->zero, pill->positive, pill->pos_inf,
-        pill->min, pill->max, pill->mean, pill->variance);
-  } else {
-    const auto* count = std::get_if<NanCount>(&record.summary);
-    database_.Run(
-        "INSERT OR IGNORE INTO records (attempt_id, step, tensor_id, \"order\", wall_time_us, "
-        "shape, nan) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?)",
-        attempt_id, record.step, tensor_id, record.order, record.wall_time_us, shape,
-        count != nullptr ? std::optional(count->nan) : std::nullopt);
+// In the order of the table's key, so that SQLite appends.
+void Inserter::AddRecords(std::vector<RecordRow> rows) {
+  std::ranges::sort(rows, {}, [](const RecordRow& row) {
+    return std::tuple(row.attempt_id, row.record->step, row.tensor_id, row.record->order);
+  });
+  for (auto first = rows.begin(); first != rows.end();) {
+    const auto last = std::find_if(first, rows.end(), [&](const RecordRow& row) {
+      return row.attempt_id != first->attempt_id || row.record->step != first->record->step;
+    });
+    AddRecordsOfOneStep({first, last});
+    first = last;
   }
-  if (database_.changed_rows() == 0) return;  // It was sent before.
-  StepTotals& totals = step_totals_[{attempt_id, record.step}];
-  ++totals.records;
-  totals.bad_records += HasNonFinite(record.summary) ? 1 : 0;
+}
+
+void Inserter::AddRecordsOfOneStep(std::span<const RecordRow> rows) {
+  // With many rows to a statement, SQLite keeps its place in the table from one to the next.
+  static const std::string kInsertOne = InsertRecordsSql(1);
+  static const std::string kInsertMany = InsertRecordsSql(kRowsInAStatement);
+  std::array<std::string, kRowsInAStatement> shapes;
+  size_t inserted = 0;
+  for (std::span left = rows; !left.empty();) {
+    const size_t count = left.size() >= kRowsInAStatement ? kRowsInAStatement : 1;
+    database_.RunWith((count == 1 ? kInsertOne : kInsertMany).c_str(), [&](sqlite::Binder bind) {
+      for (size_t i = 0; i < count; ++i)
+        BindRecord(bind, left[i].attempt_id, left[i].tensor_id, *left[i].record, shapes[i]);
+    });
+    inserted += database_.changed_rows();
+    left = left.subspan(count);
+  }
+  for (const RecordRow& row : rows) NoteLeap(row);
+
+  const int64_t attempt_id = rows[0].attempt_id;
+  const int64_t step = rows[0].record->step;
+  database_.Run(
+      "INSERT INTO steps (attempt_id, step, iteration, records, bad_records) VALUES (?1, ?2, ?2, "
+      "?3, ?4) "
+      "ON CONFLICT DO UPDATE SET records = records + ?3, bad_records = bad_records + ?4",
+      attempt_id, step, inserted, std::ranges::count_if(rows, [](const RecordRow& row) {
+        return HasNonFinite(row.record->summary);
+      }));
+  if (inserted == rows.size()) return;
+  // Some had been sent before, and we cannot tell which.
+  database_.Run(
+      "UPDATE steps SET bad_records = (SELECT count(*) FROM records WHERE attempt_id = ?1 AND step "
+      "= ?2 "
+      "AND (nan > 0 OR neg_inf > 0 OR pos_inf > 0)) WHERE attempt_id = ?1 AND step = ?2",
+      attempt_id, step);
+}
+
+// Finding these afterwards would mean reading every record.
+void Inserter::NoteLeap(const RecordRow& row) {
+  const Record& record = *row.record;
+  const double magnitude = Magnitude(record.summary);
+  if (magnitude == 0 || !record.dtype || !IsFloating(*record.dtype)) return;
+  Peak& peak = peaks_[{row.attempt_id, row.tensor_id}];
+  if (peak.steps >= kStepsBeforeALeap && magnitude >= kLeapFactor * peak.magnitude) {
+    database_.Run("INSERT OR IGNORE INTO leaps VALUES (?, ?, ?, ?)", row.attempt_id, record.step,
+                  row.tensor_id, peak.magnitude);
+  }
+  peak = {std::max(peak.magnitude, magnitude), record.step,
+          peak.steps + (peak.steps == 0 || peak.step != record.step ? 1 : 0)};
 }
 
 void Inserter::Add(int64_t attempt_id, const Step& step) {
@@ -142,8 +212,9 @@ void Inserter::Add(int64_t attempt_id, const Step& step) {
 void Inserter::Add(int64_t attempt_id, const Graph& graph) {
   database_.Run("REPLACE INTO graphs VALUES (?, ?, ?)", attempt_id, graph.number, graph.signature);
   for (const Node& node : graph.nodes) {
-    database_.Run("REPLACE INTO nodes VALUES (?, ?, ?, ?, ?, ?)", attempt_id, graph.number,
-                  node.name, node.op, EncodeNames(node.inputs), EncodeNames(node.gates));
+    database_.Run("REPLACE INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?)", attempt_id, graph.number,
+                  node.name, node.op, EncodeNames(node.inputs), node.watched,
+                  EncodeNames(node.gates));
   }
 }
 

@@ -22,6 +22,13 @@ absl::StatusOr<NamePattern> NamePattern::Parse(const std::string& regex) {
                   pattern.regex_->error()));
 }
 
+NamePattern NamePattern::Exactly(const std::string& name) {
+  NamePattern pattern;
+  // As bytes, since a name need not be UTF-8.
+  pattern.regex_ = std::make_shared<RE2>(fmt::format("^{}$", RE2::QuoteMeta(name)), RE2::Latin1);
+  return pattern;
+}
+
 bool NamePattern::Matches(std::string_view tensor) const {
   return matches_all() || RE2::PartialMatch(tensor, *regex_) ||
          RE2::PartialMatch(WithoutSlot(tensor), *regex_);

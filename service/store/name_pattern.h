@@ -21,6 +21,8 @@ class NamePattern {
  public:
   static absl::StatusOr<NamePattern> Parse(const std::string& regex);
 
+  static NamePattern Exactly(const std::string& name);
+
   // Whether it matches anywhere in the name, with or without its slot: `loss$` finds "loss:0".
   bool Matches(std::string_view tensor) const;
 

@@ -11,6 +11,7 @@ namespace {
 
 using sqlite::Row;
 
+constexpr size_t kRecordsInABatch = 512;
 constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
 constexpr int64_t kHighest = std::numeric_limits<int64_t>::max();
 
@@ -25,6 +26,11 @@ Summary ReadSummary(Row& row) {
     *field = row.Int();
   for (double* field : {&pill.min, &pill.max, &pill.mean, &pill.variance}) *field = row.Real();
   return pill;
+}
+
+void SortByOrder(std::vector<Record>& records) {
+  std::sort(records.begin(), records.end(),
+            [](const Record& a, const Record& b) { return a.order < b.order; });
 }
 
 }  // namespace
@@ -48,8 +54,8 @@ absl::StatusOr<std::vector<StoredAttempt>> Reader::Attempts() {
   return database_.Checked(std::move(attempts));
 }
 
-absl::StatusOr<std::vector<StoredStep>> Reader::Steps(const StoredAttempt& attempt) {
-  return database_.Checked(StepsBetween(attempt.id, kLowest, kHighest));
+absl::StatusOr<std::vector<StoredStep>> Reader::Steps(const StoredAttempt& attempt, int64_t first) {
+  return database_.Checked(StepsBetween(attempt.id, first, kHighest));
 }
 
 absl::StatusOr<std::optional<int64_t>> Reader::LastStep(const StoredAttempt& attempt) {
@@ -65,34 +71,75 @@ absl::Status Reader::ForEachStep(const StoredAttempt& attempt, const RecordFilte
   const std::vector<StoredStep> steps =
       StepsBetween(attempt.id, filter.step.value_or(kLowest), filter.step.value_or(kHighest));
 
-  // Runs of consecutive ids that match. Each costs one seek a step.
-  std::vector<std::pair<int64_t, int64_t>> ranges;
-  bool in_range = false;
-  database_.ForEach(
-      "SELECT id, name FROM tensors WHERE run = ? ORDER BY id",
-      [&](Row row) {
-        const int64_t id = row.Int();
-        const bool matches = filter.tensor.Matches(row.Text());
-        if (matches && !in_range) ranges.emplace_back(id, id);
-        if (matches) ranges.back().second = id;
-        in_range = matches;
-      },
-      attempt.run);
-
-  std::vector<Record> records;
-  for (const StoredStep& step : steps) {
-    if (filter.only_bad && step.bad_records == 0) continue;
-    records.clear();
-    for (const auto& [first, last] : ranges)
-      AppendRecords(attempt.id, step.number, first, last, records);
+  const std::vector<std::pair<int64_t, int64_t>> ranges = IdRanges(attempt.run, filter.tensor);
+  for (auto step = steps.begin(); step != steps.end();) {
+    std::vector<std::pair<const StoredStep*, std::vector<Record>>> batch;
+    {
+      const auto scope = Consistently();
+      for (size_t size = 0; step != steps.end() && size < kRecordsInABatch; ++step, ++size) {
+        if (filter.only_bad && step->bad_records == 0) continue;
+        std::vector<Record>& records = batch.emplace_back(&*step, std::vector<Record>()).second;
+        for (const auto& [first, last] : ranges)
+          AppendRecords(attempt.id, step->number, first, last, records);
+        size += records.size();
+      }
+    }
     HP_RETURN_IF_ERROR(database_.TakeStatus());
-    if (filter.only_bad)
-      std::erase_if(records, [](const Record& record) { return !HasNonFinite(record.summary); });
-    std::sort(records.begin(), records.end(),
-              [](const Record& a, const Record& b) { return a.order < b.order; });
-    if (!records.empty()) visit(step, records);
+    for (auto& [read, records] : batch) {
+      if (filter.only_bad)
+        std::erase_if(records, [](const Record& record) { return !HasNonFinite(record.summary); });
+      SortByOrder(records);
+      if (!records.empty()) visit(*read, records);
+    }
   }
   return database_.TakeStatus();
+}
+
+absl::StatusOr<std::vector<Record>> Reader::Records(const StoredAttempt& attempt, int64_t step) {
+  std::vector<Record> records;
+  AppendRecords(attempt.id, step, kLowest, kHighest, records);
+  SortByOrder(records);
+  return database_.Checked(std::move(records));
+}
+
+absl::StatusOr<std::vector<BadRecord>> Reader::BadRecords(const StoredAttempt& attempt,
+                                                          int64_t step) {
+  static_assert(kNan == 1 && kNegInf == 2 && kPosInf == 4);
+  std::vector<BadRecord> records;
+  database_.ForEach(
+      "SELECT tensor_id, (nan > 0) + 2 * (neg_inf > 0 IS TRUE) + 4 * (pos_inf > 0 IS TRUE) FROM "
+      "records INDEXED BY bad_records "
+      "WHERE attempt_id = ? AND step = ? AND (nan > 0 OR neg_inf > 0 OR pos_inf > 0)",
+      [&](Row row) { records.push_back({&TensorById(row.Int()), static_cast<Kinds>(row.Int())}); },
+      attempt.id, step);
+  return database_.Checked(std::move(records));
+}
+
+absl::StatusOr<std::vector<Leap>> Reader::Leaps(const StoredAttempt& attempt) {
+  std::vector<Leap> leaps;
+  database_.ForEach(
+      "SELECT step, tensor_id, earlier_peak FROM leaps WHERE attempt_id = ? ORDER BY step",
+      [&](Row row) {
+        const int64_t step = row.Int();
+        const int64_t tensor = row.Int();
+        std::vector<Record> records;
+        AppendRecords(attempt.id, step, tensor, tensor, records);
+        const auto largest =
+            std::max_element(records.begin(), records.end(), [](const Record& a, const Record& b) {
+              return Magnitude(a.summary) < Magnitude(b.summary);
+            });
+        if (largest != records.end()) leaps.push_back({*largest, row.Real()});
+      },
+      attempt.id);
+  return database_.Checked(std::move(leaps));
+}
+
+absl::StatusOr<std::vector<std::string>> Reader::TensorNames(const std::string& run) {
+  std::vector<std::string> names;
+  database_.ForEach(
+      "SELECT DISTINCT name FROM tensors WHERE run = ?",
+      [&](Row row) { names.push_back(row.Text()); }, run);
+  return database_.Checked(std::move(names));
 }
 
 absl::StatusOr<std::vector<Graph>> Reader::Graphs(const StoredAttempt& attempt) {
@@ -102,10 +149,10 @@ absl::StatusOr<std::vector<Graph>> Reader::Graphs(const StoredAttempt& attempt) 
       [&](Row row) { graphs.push_back({row.Int(), row.Text()}); }, attempt.id);
   for (Graph& graph : graphs) {
     database_.ForEach(
-        "SELECT name, op, inputs, gates FROM nodes WHERE attempt_id = ? AND graph = ?",
+        "SELECT name, op, inputs, watched, gates FROM nodes WHERE attempt_id = ? AND graph = ?",
         [&](Row row) {
-          graph.nodes.push_back(
-              {row.Text(), row.Text(), DecodeNames(row.Text()), DecodeNames(row.Text())});
+          graph.nodes.push_back({row.Text(), row.Text(), DecodeNames(row.Text()), row.Int() != 0,
+                                 DecodeNames(row.Text())});
         },
         attempt.id, graph.number);
   }
@@ -153,6 +200,24 @@ std::vector<StoredStep> Reader::StepsBetween(int64_t attempt_id, int64_t first, 
       },
       attempt_id, first, last);
   return steps;
+}
+
+// Runs of consecutive ids whose names match. Each costs one seek a step.
+std::vector<std::pair<int64_t, int64_t>> Reader::IdRanges(const std::string& run,
+                                                          const NamePattern& pattern) {
+  std::vector<std::pair<int64_t, int64_t>> ranges;
+  bool in_range = false;
+  database_.ForEach(
+      "SELECT id, name FROM tensors WHERE run = ? ORDER BY id",
+      [&](Row row) {
+        const int64_t id = row.Int();
+        const bool matches = pattern.Matches(row.Text());
+        if (matches && !in_range) ranges.emplace_back(id, id);
+        if (matches) ranges.back().second = id;
+        in_range = matches;
+      },
+      run);
+  return ranges;
 }
 
 void Reader::AppendRecords(int64_t attempt_id, int64_t step, int64_t first_tensor,

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -33,6 +34,18 @@ struct RejectGroup {
   int64_t count = 0;
 };
 
+// A record that has non-finite values, as the index knows it.
+struct BadRecord {
+  const Record* tensor;  // With only device, name, role and dtype. It lives as long as the reader.
+  Kinds kinds;
+};
+
+// A tensor whose magnitude leapt far above all that it had been.
+struct Leap {
+  Record record;
+  double earlier_peak;
+};
+
 struct RecordFilter {
   std::optional<int64_t> step;
   NamePattern tensor;
@@ -45,17 +58,31 @@ class Reader {
  public:
   static absl::StatusOr<Reader> Open(const std::filesystem::path& logdir);
 
+  // Many small queries run much faster inside one of these, and agree with each other. Keep it
+  // briefly: meanwhile the writer's log can only grow.
+  sqlite::Database::ReadScope Consistently() { return sqlite::Database::ReadScope(database_); }
+
   // By run, rank and number.
   absl::StatusOr<std::vector<StoredAttempt>> Attempts();
 
-  // In ascending order.
-  absl::StatusOr<std::vector<StoredStep>> Steps(const StoredAttempt& attempt);
+  // In ascending order, from the step numbered `first`.
+  absl::StatusOr<std::vector<StoredStep>> Steps(
+      const StoredAttempt& attempt, int64_t first = std::numeric_limits<int64_t>::min());
   absl::StatusOr<std::optional<int64_t>> LastStep(const StoredAttempt& attempt);
 
   // Calls `visit` for each step that has matching records, with those in their order.
   using StepVisitor = std::function<void(const StoredStep&, const std::vector<Record>&)>;
   absl::Status ForEachStep(const StoredAttempt& attempt, const RecordFilter& filter,
                            const StepVisitor& visit);
+
+  // In their order.
+  absl::StatusOr<std::vector<Record>> Records(const StoredAttempt& attempt, int64_t step);
+
+  // Neither of these reads the other records.
+  absl::StatusOr<std::vector<BadRecord>> BadRecords(const StoredAttempt& attempt, int64_t step);
+  absl::StatusOr<std::vector<Leap>> Leaps(const StoredAttempt& attempt);
+
+  absl::StatusOr<std::vector<std::string>> TensorNames(const std::string& run);
 
   absl::StatusOr<std::vector<Graph>> Graphs(const StoredAttempt& attempt);
 
@@ -71,6 +98,8 @@ class Reader {
 
   // These leave any error in database_.
   std::vector<StoredStep> StepsBetween(int64_t attempt_id, int64_t first, int64_t last);
+  std::vector<std::pair<int64_t, int64_t>> IdRanges(const std::string& run,
+                                                    const NamePattern& pattern);
   void AppendRecords(int64_t attempt_id, int64_t step, int64_t first_tensor, int64_t last_tensor,
                      std::vector<Record>& records);
   const Record& TensorById(int64_t id);

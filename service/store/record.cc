@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 namespace healthpill {
 namespace {
@@ -20,10 +21,21 @@ std::optional<Role> ParseRole(std::string_view name) {
   return static_cast<Role>(found - kRoleNames.begin());
 }
 
-bool HasNonFinite(const Summary& summary) {
-  if (const auto* pill = std::get_if<Pill>(&summary)) return pill->nonfinite() > 0;
+Kinds NonFiniteKinds(const Summary& summary) {
+  if (const auto* pill = std::get_if<Pill>(&summary)) {
+    return (pill->nan > 0 ? kNan : 0) | (pill->neg_inf > 0 ? kNegInf : 0) |
+           (pill->pos_inf > 0 ? kPosInf : 0);
+  }
   const auto* count = std::get_if<NanCount>(&summary);
-  return count != nullptr && count->nan > 0;
+  return count != nullptr && count->nan > 0 ? kNan : 0;
+}
+
+double Magnitude(const Summary& summary) {
+  const auto* pill = std::get_if<Pill>(&summary);
+  if (pill == nullptr) return 0;
+  // A client's pill may have finite extremes whatever its counts, or the other way round.
+  const double magnitude = std::max(-pill->min, pill->max);
+  return std::isfinite(magnitude) && magnitude > 0 ? magnitude : 0;
 }
 
 }  // namespace healthpill

@@ -30,6 +30,8 @@ struct Attempt {
 
 enum class Role : uint8_t { kActivation, kGradient, kLocalGradient, kWeight, kOptimizer, kOther };
 
+inline constexpr size_t kRoles = static_cast<size_t>(Role::kOther) + 1;
+
 std::string_view Name(Role role);
 std::optional<Role> ParseRole(std::string_view name);
 
@@ -43,7 +45,17 @@ struct NanCount {
 // Nothing for strings, resources, variants and uninitialized tensors.
 using Summary = std::variant<std::monostate, NanCount, Pill>;
 
-bool HasNonFinite(const Summary& summary);
+// A set of the kinds of non-finite value.
+using Kinds = uint8_t;
+inline constexpr Kinds kNan = 1;
+inline constexpr Kinds kNegInf = 2;
+inline constexpr Kinds kPosInf = 4;
+
+Kinds NonFiniteKinds(const Summary& summary);
+inline bool HasNonFinite(const Summary& summary) { return NonFiniteKinds(summary) != 0; }
+
+// The largest absolute finite value, or 0 if none is known.
+double Magnitude(const Summary& summary);
 
 // One sighting of a tensor. With its attempt, `step` and `order` identify it.
 struct Record {
@@ -72,6 +84,7 @@ struct Node {
   std::string name;
   std::string op;
   std::vector<std::string> inputs;  // Tensors.
+  bool watched = false;             // Whether the trainer offers its outputs.
   std::vector<std::string> gates;   // "slot:DebugOp" for each watch that the server can shut.
 };
 

@@ -31,7 +31,7 @@ CREATE TABLE tensors (
   run TEXT NOT NULL, name TEXT NOT NULL, device TEXT NOT NULL, role TEXT NOT NULL, dtype TEXT NOT NULL,
   UNIQUE (run, name, device, role, dtype));
 
--- No second index, which would make writes ten times slower. One tensor's history is a seek a step.
+-- An index by tensor would make writes ten times slower. One tensor's history is a seek a step.
 CREATE TABLE records (
   attempt_id INTEGER, step INTEGER, tensor_id INTEGER, "order" INTEGER,
   wall_time_us INTEGER NOT NULL, shape TEXT,
@@ -40,13 +40,21 @@ CREATE TABLE records (
   min REAL, max REAL, mean REAL, variance REAL,
   PRIMARY KEY (attempt_id, step, tensor_id, "order")) WITHOUT ROWID;
 
+-- This one is cheap: it holds few rows, and grows at its end.
+CREATE INDEX bad_records ON records (attempt_id, step, tensor_id, "order", nan, neg_inf, pos_inf)
+  WHERE nan > 0 OR neg_inf > 0 OR pos_inf > 0;
+
+CREATE TABLE leaps (
+  attempt_id INTEGER, step INTEGER, tensor_id INTEGER, earlier_peak REAL NOT NULL,
+  PRIMARY KEY (attempt_id, step, tensor_id)) WITHOUT ROWID;
+
 CREATE TABLE graphs (
   attempt_id INTEGER, graph INTEGER, signature TEXT NOT NULL,
   PRIMARY KEY (attempt_id, graph));
 
 CREATE TABLE nodes (
   attempt_id INTEGER, graph INTEGER, name TEXT,
-  op TEXT NOT NULL, inputs TEXT NOT NULL, gates TEXT NOT NULL,
+  op TEXT NOT NULL, inputs TEXT NOT NULL, watched INTEGER NOT NULL, gates TEXT NOT NULL,
   PRIMARY KEY (attempt_id, graph, name)) WITHOUT ROWID;
 
 CREATE TABLE tracebacks (
@@ -110,7 +118,8 @@ absl::StatusOr<sqlite::Database> OpenForWriting(const std::filesystem::path& log
   // A commit reaches the operating system, and so survives the process, without waiting for the
   // disk.
   database.RunScript(
-      "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 0;");
+      "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = "
+      "16000000;");
   HP_RETURN_IF_ERROR(database.TakeStatus());
   return database;
 }

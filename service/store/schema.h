@@ -15,6 +15,11 @@ namespace healthpill::store {
 inline constexpr int64_t kFormatVersion = 1;
 inline constexpr const char* kFileName = "healthpill.db";
 
+// A floating-point tensor leaps when its magnitude reaches this many times its earlier peak, once
+// that peak has had this many steps to form.
+inline constexpr double kLeapFactor = 100;
+inline constexpr int64_t kStepsBeforeALeap = 3;
+
 // Both refuse a file that is not a store of this format. Writing creates one if there is none.
 absl::StatusOr<sqlite::Database> OpenForReading(const std::filesystem::path& logdir);
 absl::StatusOr<sqlite::Database> OpenForWriting(const std::filesystem::path& logdir);

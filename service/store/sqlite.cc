@@ -90,18 +90,21 @@ void Database::Check(int result) {
                                       sqlite3_errmsg(connection_.get()))));
 }
 
-void Database::Bind(sqlite3_stmt* statement, int index, std::string_view text) {
-  sqlite3_bind_text64(statement, index, text.empty() ? "" : text.data(), text.size(), SQLITE_STATIC,
-                      SQLITE_UTF8);
+// Not through the database's own statements, which do nothing after an error.
+Database::ReadScope::ReadScope(Database& database) : connection_(database.connection_.get()) {
+  sqlite3_exec(connection_, "SAVEPOINT reading", nullptr, nullptr, nullptr);
 }
-void Database::Bind(sqlite3_stmt* statement, int index, int64_t value) {
-  sqlite3_bind_int64(statement, index, value);
+
+Database::ReadScope::~ReadScope() {
+  sqlite3_exec(connection_, "RELEASE reading", nullptr, nullptr, nullptr);
 }
-void Database::Bind(sqlite3_stmt* statement, int index, double value) {
-  sqlite3_bind_double(statement, index, value);
+
+void Binder::Bind(std::string_view text) {
+  sqlite3_bind_text64(statement_, ++index_, text.empty() ? "" : text.data(), text.size(),
+                      SQLITE_STATIC, SQLITE_UTF8);
 }
-void Database::Bind(sqlite3_stmt* statement, int index, std::nullopt_t /*null*/) {
-  sqlite3_bind_null(statement, index);
-}
+void Binder::Bind(int64_t value) { sqlite3_bind_int64(statement_, ++index_, value); }
+void Binder::Bind(double value) { sqlite3_bind_double(statement_, ++index_, value); }
+void Binder::Bind(std::nullopt_t /*null*/) { sqlite3_bind_null(statement_, ++index_); }
 
 }  // namespace healthpill::sqlite

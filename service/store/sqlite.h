@@ -37,6 +37,32 @@ class Row {
   int column_ = 0;
 };
 
+// Sets a statement's parameters from left to right. Text is not copied.
+class Binder {
+ public:
+  explicit Binder(sqlite3_stmt* statement) : statement_(statement) {}
+
+  template <class... Values>
+  void operator()(const Values&... values) {
+    (Bind(values), ...);
+  }
+
+ private:
+  void Bind(std::string_view text);
+  void Bind(int64_t value);
+  void Bind(double value);
+  void Bind(std::nullopt_t);
+  void Bind(std::integral auto value) { Bind(static_cast<int64_t>(value)); }
+
+  template <class T>
+  void Bind(const std::optional<T>& value) {
+    value ? Bind(*value) : Bind(std::nullopt);
+  }
+
+  sqlite3_stmt* statement_;
+  int index_ = 0;
+};
+
 // A connection, for one thread at a time.
 //
 // The first error sticks, and statements do nothing until it is taken. So a piece of work is
@@ -50,14 +76,23 @@ class Database {
   // Runs statements that have no parameters.
   void RunScript(const char* sql);
 
-  // Calls `visit` with each Row. `sql` is a literal, prepared once and remembered by its address.
+  // Calls `visit` with each Row. `sql` is prepared once and remembered by its address, so it must
+  // live as long as the connection.
   template <class Visitor, class... Parameters>
   void ForEach(const char* sql, Visitor visit, const Parameters&... parameters) {
     sqlite3_stmt* statement = Prepare(sql);
     if (statement == nullptr) return;
-    [[maybe_unused]] int index = 0;
-    (Bind(statement, ++index, parameters), ...);
+    Binder{statement}(parameters...);
     while (Step(statement)) visit(Row(statement));
+  }
+
+  // Runs a statement whose parameters `bind` gives to a Binder, in as many calls as it likes.
+  template <class Bind>
+  void RunWith(const char* sql, Bind bind) {
+    sqlite3_stmt* statement = Prepare(sql);
+    if (statement == nullptr) return;
+    bind(Binder{statement});
+    Step(statement);
   }
 
   template <class... Parameters>
@@ -72,6 +107,18 @@ class Database {
     ForEach(sql, [&](Row row) { value = row.Int(); }, parameters...);
     return value;
   }
+
+  // Makes the queries in its scope share one view of the file, and one lock. They may nest.
+  class ReadScope {
+   public:
+    explicit ReadScope(Database& database);
+    ~ReadScope();
+    ReadScope(const ReadScope&) = delete;
+    ReadScope& operator=(const ReadScope&) = delete;
+
+   private:
+    sqlite3* connection_;
+  };
 
   // By the last statement.
   int changed_rows() const;
@@ -95,19 +142,6 @@ class Database {
   sqlite3_stmt* Prepare(const char* sql);
   bool Step(sqlite3_stmt* statement);
   void Check(int result);
-
-  // Text is not copied.
-  static void Bind(sqlite3_stmt* statement, int index, std::string_view text);
-  static void Bind(sqlite3_stmt* statement, int index, int64_t value);
-  static void Bind(sqlite3_stmt* statement, int index, double value);
-  static void Bind(sqlite3_stmt* statement, int index, std::nullopt_t);
-  static void Bind(sqlite3_stmt* statement, int index, std::integral auto value) {
-    Bind(statement, index, static_cast<int64_t>(value));
-  }
-  template <class T>
-  static void Bind(sqlite3_stmt* statement, int index, const std::optional<T>& value) {
-    value ? Bind(statement, index, *value) : Bind(statement, index, std::nullopt);
-  }
 
   std::unique_ptr<sqlite3, Closer> connection_;
   std::unordered_map<const char*, std::unique_ptr<sqlite3_stmt, Closer>> statements_;

@@ -17,11 +17,11 @@ constexpr size_t kQueueSize = 4 * kGroupSize;
 absl::StatusOr<std::unique_ptr<Writer>> Writer::Open(const std::filesystem::path& logdir,
                                                      WriterOptions options) {
   HP_ASSIGN_OR_RETURN(Inserter inserter, Inserter::Open(logdir));
-  return std::unique_ptr<Writer>(new Writer(std::move(inserter), options));
+  return std::unique_ptr<Writer>(new Writer(std::move(inserter), std::move(options)));
 }
 
 Writer::Writer(Inserter inserter, WriterOptions options)
-    : options_(options), inserter_(std::move(inserter)), thread_(&Writer::Run, this) {}
+    : options_(std::move(options)), inserter_(std::move(inserter)), thread_(&Writer::Run, this) {}
 
 Writer::~Writer() {
   {
@@ -30,6 +30,7 @@ Writer::~Writer() {
   }
   has_work_.notify_one();
   thread_.join();
+  inserter_.Checkpoint();
   for (const auto& [attempt, count] : discarded_) {
     spdlog::error("{} records of run {:?}, rank {} were never stored", count, attempt->run,
                   attempt->rank);
@@ -71,6 +72,7 @@ void Writer::Run() {
 
     if (!items.empty()) Store(items);
     for (const auto& done : waiters) done();
+    if (!items.empty()) options_.after_commit();
     items.clear();
 
     lock.lock();

@@ -25,6 +25,8 @@ struct WriterOptions {
   // How long a store that cannot write may hold up training. After that, entries are discarded
   // and counted, and the count is stored as a Reject once writing works again.
   std::chrono::milliseconds patience{5000};
+  // Called on the writer's thread.
+  std::function<void()> after_commit = [] {};
 };
 
 // Thread-safe.

@@ -3,6 +3,7 @@
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
+#include <array>
 #include <cstring>
 #include <optional>
 
@@ -60,9 +61,10 @@ Client::~Client() {
   state_->AwaitStatus().IgnoreError();
 }
 
-absl::Status Client::Send(std::string_view message) {
-  const grpc::Slice slice(message.data(), message.size(), grpc::Slice::STATIC_SLICE);
-  state_->call->Write(grpc::ByteBuffer(&slice, 1), this);
+absl::Status Client::Send(std::string_view message, const std::string& ending) {
+  const std::array slices = {grpc::Slice(message.data(), message.size(), grpc::Slice::STATIC_SLICE),
+                             grpc::Slice(ending)};
+  state_->call->Write(grpc::ByteBuffer(slices.data(), ending.empty() ? 1 : 2), this);
   return state_->Await() ? absl::OkStatus() : state_->Broken();
 }
 

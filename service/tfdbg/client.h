@@ -17,8 +17,9 @@ class Client {
   Client(const std::string& address, const char* method);
   ~Client();
 
-  // Sends a serialized message, which must outlive the client: it is not copied.
-  absl::Status Send(std::string_view message);
+  // Sends a serialized message, which must outlive the client: it is not copied. An `ending`, which
+  // is, goes after it as part of the same message.
+  absl::Status Send(std::string_view message, const std::string& ending = "");
 
   // The next serialized EventReply.
   absl::StatusOr<std::string> Receive();

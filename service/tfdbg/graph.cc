@@ -32,6 +32,37 @@ std::string WithSlot(const std::string& input) {
   return WithoutSlot(input).size() == input.size() ? input + ":0" : input;
 }
 
+// What the debugger added to a graph.
+struct DebuggerNodes {
+  std::unordered_map<std::string, std::string> originals;  // By their copies.
+  std::unordered_map<std::string, std::vector<std::string>>
+      gates;  // For each watched node, even if none.
+};
+
+DebuggerNodes FindDebuggerNodes(const tensorflow::GraphDef& graph) {
+  DebuggerNodes found;
+  for (const NodeDef& node : graph.node()) {
+    if (IsCopy(node)) found.originals[WithSlot(node.name())] = WithSlot(node.input(0));
+    if (!IsWatch(node)) continue;
+    const std::string tensor = WithSlot(Attribute(node, "tensor_name").s());
+    const std::string watched(WithoutSlot(tensor));
+    std::vector<std::string>& gates = found.gates[watched];
+    if (Attribute(node, "gated_grpc").b())
+      gates.push_back(fmt::format("{}:{}", tensor.substr(watched.size() + 1), node.op()));
+  }
+  return found;
+}
+
+std::vector<std::string> DataInputs(const NodeDef& node, const DebuggerNodes& debugger) {
+  std::vector<std::string> inputs;
+  for (const std::string& input : node.input()) {
+    if (input.starts_with('^')) continue;
+    const auto original = debugger.originals.find(WithSlot(input));
+    inputs.push_back(original != debugger.originals.end() ? original->second : WithSlot(input));
+  }
+  return inputs;
+}
+
 }  // namespace
 
 IncomingGraph::Progress IncomingGraph::Add(SliceReader chunk) {
@@ -66,38 +97,30 @@ absl::Status IncomingGraph::AddDevice(const std::string& graph_def, std::vector<
   if (!graph.ParseFromString(graph_def))
     return absl::InvalidArgumentError("a graph is not a well-formed GraphDef");
 
-  std::unordered_map<std::string, std::string> copied;              // The original of each copy.
-  std::unordered_map<std::string, std::vector<std::string>> gates;  // By the watched node.
-  for (const NodeDef& node : graph.node()) {
-    if (IsCopy(node)) copied[WithSlot(node.name())] = WithSlot(node.input(0));
-    if (IsWatch(node) && Attribute(node, "gated_grpc").b()) {
-      const std::string tensor = WithSlot(Attribute(node, "tensor_name").s());
-      const std::string watched(WithoutSlot(tensor));
-      gates[watched].push_back(fmt::format("{}:{}", tensor.substr(watched.size() + 1), node.op()));
-    }
-  }
-
+  DebuggerNodes debugger = FindDebuggerNodes(graph);
   for (const NodeDef& definition : graph.node()) {
     if (IsCopy(definition) || IsWatch(definition)) continue;
-    Node node{.name = definition.name(), .op = definition.op()};
-    for (const std::string& input : definition.input()) {
-      if (input.starts_with('^')) continue;
-      const auto original = copied.find(WithSlot(input));
-      node.inputs.push_back(original != copied.end() ? original->second : WithSlot(input));
-    }
+    Node node{.name = definition.name(),
+              .op = definition.op(),
+              .inputs = DataInputs(definition, debugger)};
     const std::string& edge = Attribute(definition, "tensor_name").s();
     if ((node.op == "_Send" || node.op == "_HostSend") && !node.inputs.empty()) {
       sent_[edge] = node.inputs[0];
       continue;
     }
     if (node.op == "_Recv" || node.op == "_HostRecv") received_[nodes_.size()] = edge;
-    if (auto found = gates.extract(node.name)) node.gates = std::move(found.mapped());
+    if (auto watches = debugger.gates.extract(node.name)) {
+      node.watched = true;
+      node.gates = std::move(watches.mapped());
+    }
     if (!node.gates.empty()) gated.push_back(node);
     nodes_.push_back(std::move(node));
   }
   // A watch whose node is not in this graph still has a gate to open.
-  for (auto& [name, list] : gates)
-    gated.push_back(nodes_.emplace_back(Node{.name = name, .gates = std::move(list)}));
+  for (auto& [name, gates] : debugger.gates) {
+    gated.push_back(
+        nodes_.emplace_back(Node{.name = name, .watched = true, .gates = std::move(gates)}));
+  }
   return absl::OkStatus();
 }
 

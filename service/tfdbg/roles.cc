@@ -3,7 +3,8 @@
 #include <re2/re2.h>
 
 #include <string_view>
-#include <unordered_map>
+#include <unordered_set>
+#include <vector>
 
 #include "service/store/name_pattern.h"
 
@@ -19,67 +20,53 @@ bool InGradientScope(std::string_view name) {
   return Contains(name, "gradient") && RE2::PartialMatch(name, *kScope);
 }
 
-bool IsVariable(std::string_view op) {
-  return op == "Variable" || op == "VariableV2" || op == "VarHandleOp";
+using RoleMap = std::unordered_map<std::string, Role>;
+
+Role RoleByItself(const Dataflow& flow, const Node& node) {
+  if (node.op == "Const") return Role::kOther;
+  if (flow.VariableBehind(&node) != nullptr || IsOptimizerUpdate(node) ||
+      node.op == "ReadVariableOp")
+    return Role::kWeight;
+  return InGradientScope(node.name) ? Role::kGradient : Role::kActivation;
 }
 
-// ApplyAdam, ResourceSparseApplyMomentum and their kin. The first input is the weight.
-bool IsUpdate(std::string_view op) { return Contains(op, "Apply"); }
+// The variables that an update takes besides the weight, and all reads of them.
+void MarkOptimizerState(const Dataflow& flow, RoleMap& roles) {
+  std::unordered_set<const Node*> state;
+  for (const Node& update : flow.graph().nodes) {
+    for (size_t i = 1; IsOptimizerUpdate(update) && i < update.inputs.size(); ++i) {
+      if (const Node* variable = flow.VariableBehind(flow.Producer(update.inputs[i])))
+        state.insert(variable);
+    }
+  }
+  for (const Node& node : flow.graph().nodes) {
+    if (state.contains(flow.VariableBehind(&node))) roles[node.name] = Role::kOptimizer;
+  }
+}
+
+// What is computed from gradients, such as their clipped form, is a gradient too.
+void SpreadGradients(const Dataflow& flow, RoleMap& roles) {
+  std::vector<const Node*> gradients;
+  for (const Node& node : flow.graph().nodes) {
+    if (roles[node.name] == Role::kGradient) gradients.push_back(&node);
+  }
+  while (!gradients.empty()) {
+    const Node* gradient = gradients.back();
+    gradients.pop_back();
+    for (const Node* consumer : flow.Consumers(*gradient)) {
+      if (roles[consumer->name] != Role::kActivation) continue;
+      roles[consumer->name] = Role::kGradient;
+      gradients.push_back(consumer);
+    }
+  }
+}
 
 }  // namespace
 
-Roles::Roles(const Graph& graph) {
-  std::unordered_map<std::string_view, const Node*> nodes;
-  for (const Node& node : graph.nodes) nodes[node.name] = &node;
-  const auto producer = [&](const std::string& tensor) {
-    const auto found = nodes.find(WithoutSlot(tensor));
-    return found != nodes.end() ? found->second : nullptr;
-  };
-  // The variable whose value or handle a node passes on unchanged.
-  const auto variable_behind = [&](const Node* node) {
-    for (int hops = 0; node != nullptr && hops < 8 && !node->inputs.empty(); ++hops) {
-      if (node->op != "ReadVariableOp" && node->op != "Identity" && node->op != "_Recv") break;
-      node = producer(node->inputs[0]);
-    }
-    return node != nullptr && IsVariable(node->op) ? node : nullptr;
-  };
-
-  for (const Node& node : graph.nodes) {
-    const Role role = node.op == "Const" ? Role::kOther
-                      : IsVariable(node.op) || IsUpdate(node.op) || node.op == "ReadVariableOp"
-                          ? Role::kWeight
-                      : InGradientScope(node.name) ? Role::kGradient
-                                                   : Role::kActivation;
-    by_node_[node.name] = role;
-  }
-  for (const Node& update : graph.nodes) {
-    if (!IsUpdate(update.op)) continue;
-    for (size_t i = 1; i < update.inputs.size(); ++i) {
-      if (const Node* state = variable_behind(producer(update.inputs[i])))
-        by_node_[state->name] = Role::kOptimizer;
-    }
-  }
-  for (const Node& node : graph.nodes) {
-    if (const Node* variable = variable_behind(&node))
-      by_node_[node.name] = by_node_[variable->name];
-  }
-  // What is computed from gradients, such as their clipped form, is a gradient too.
-  std::unordered_multimap<const Node*, const Node*> consumers;
-  std::vector<const Node*> gradients;
-  for (const Node& node : graph.nodes) {
-    for (const std::string& input : node.inputs) consumers.emplace(producer(input), &node);
-    if (by_node_[node.name] == Role::kGradient) gradients.push_back(&node);
-  }
-  while (!gradients.empty()) {
-    const auto [first, last] = consumers.equal_range(gradients.back());
-    gradients.pop_back();
-    for (auto consumer = first; consumer != last; ++consumer) {
-      Role& role = by_node_[consumer->second->name];
-      if (role != Role::kActivation) continue;
-      role = Role::kGradient;
-      gradients.push_back(consumer->second);
-    }
-  }
+Roles::Roles(const Dataflow& flow) {
+  for (const Node& node : flow.graph().nodes) by_node_[node.name] = RoleByItself(flow, node);
+  MarkOptimizerState(flow, by_node_);
+  SpreadGradients(flow, by_node_);
 }
 
 Role Roles::Of(const Record& record) const {

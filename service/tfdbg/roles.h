@@ -4,6 +4,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "service/store/dataflow.h"
 #include "service/store/record.h"
 
 namespace healthpill::tfdbg {
@@ -12,7 +13,7 @@ class Roles {
  public:
   // With no graph, names are all that there is to go by.
   Roles() = default;
-  explicit Roles(const Graph& graph);
+  explicit Roles(const Dataflow& flow);
 
   Role Of(const Record& record) const;
 

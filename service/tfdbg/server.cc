@@ -25,6 +25,8 @@ namespace {
 
 // Tensors and graphs come in chunks of 4 MB, but tracebacks come whole.
 constexpr int kMaxMessageBytes = 1 << 30;
+// How far a sender may be ahead of us: enough for 4 GB/s with a round trip of 1 ms.
+constexpr int kWindowBytes = 4 << 20;
 constexpr size_t kMostThreadsForAPort = 8;
 
 // "10.0.0.7" for "ipv4:10.0.0.7:51234". One trainer may use either loopback address by turns.
@@ -198,12 +200,16 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend backend,
                                             1, kMostThreadsForAPort);
   std::unique_ptr<Server> server(new Server());
   for (const std::string& address : addresses) {
-    std::unique_ptr<Port> port(new Port{backend, static_cast<int>(server->ports_.size())});
+    auto port = std::make_unique<Port>(backend, static_cast<int>(server->ports_.size()));
     grpc::ServerBuilder builder;
     builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port->number);
     // By default two servers could share a port, and each get half of the steps.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+    // Left to itself, gRPC lets each connection buffer tens of megabytes.
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kWindowBytes);
     builder.RegisterAsyncGenericService(&port->service);
     for (size_t i = 0; i < threads; ++i) port->queues.push_back(builder.AddCompletionQueue());
     port->server = builder.BuildAndStart();

@@ -16,18 +16,15 @@ constexpr std::string_view kStepScalar = "step";
 
 }  // namespace
 
-// Shared by a stream and by each of its pills that a GPU still owes. The last to let go commits.
-class Stream::Outbox {
+// Commits, and tells the stream's owner, once the stream and all its steps have let go of it.
+class Stream::Ending {
  public:
-  explicit Outbox(store::Writer& writer) : writer_(writer) {}
+  explicit Ending(store::Writer& writer) : writer_(writer) {}
 
-  ~Outbox() {
+  ~Ending() {
     if (stored_) writer_.Commit(std::move(stored_));
   }
 
-  void Write(std::shared_ptr<const Attempt> attempt, Record record) {
-    writer_.Write(std::move(attempt), std::move(record));
-  }
   void WhenStored(std::function<void()> stored) { stored_ = std::move(stored); }
 
  private:
@@ -35,10 +32,34 @@ class Stream::Outbox {
   std::function<void()> stored_;
 };
 
+// Shared by a stream and by each pill of the step that a GPU still owes. The last to let go marks
+// the step as ended.
+class Stream::OpenStep {
+ public:
+  OpenStep(store::Writer& writer, std::shared_ptr<const Attempt> attempt, const Step& step,
+           std::shared_ptr<Ending> ending)
+      : writer_(writer), attempt_(std::move(attempt)), step_(step), ending_(std::move(ending)) {
+    writer_.Write(attempt_, step_);
+  }
+
+  ~OpenStep() {
+    step_.ended = true;
+    writer_.Write(attempt_, step_);
+  }
+
+  void Write(Record record) { writer_.Write(attempt_, std::move(record)); }
+
+ private:
+  store::Writer& writer_;
+  const std::shared_ptr<const Attempt> attempt_;
+  Step step_;
+  const std::shared_ptr<Ending> ending_;
+};
+
 Stream::Stream(Backend backend, Sender sender)
     : backend_(backend),
       sender_(std::move(sender)),
-      outbox_(std::make_shared<Outbox>(backend.writer)) {}
+      ending_(std::make_shared<Ending>(backend.writer)) {}
 
 std::optional<std::string> Stream::Receive(SliceReader message) {
   Event event;
@@ -82,8 +103,9 @@ void Stream::Close(std::function<void()> stored) {
     backend_.writer.Write(backend_.roster.LatestAttempt(sender_), std::move(reject));
   }
   backend_.engine.Flush();
-  outbox_->WhenStored(std::move(stored));
-  outbox_.reset();
+  ending_->WhenStored(std::move(stored));
+  // `stored` may destroy this stream, so nothing of it is touched once the ending is let go.
+  std::exchange(ending_, nullptr).reset();
 }
 
 // A graph comes with its first run, whose iteration is 0, so --every has nothing against it.
@@ -157,10 +179,7 @@ Stream::Unfinished Stream::BeginTensor(const Event& event, const ChunkMetadata& 
   const std::string name = TensorName(event.node_name);
   absl::StatusOr<IncomingTensor> tensor =
       IncomingTensor::Begin(backend_.engine, event, metadata.device);
-  const bool sets_step = step_source_ != StepSource::kMetadata &&
-                         WithoutSlot(name) == kStepScalar && tensor.ok() &&
-                         tensor->is_integer_scalar();
-  if (!sets_step) {
+  if (!tensor.ok() || !IsStepScalar(*tensor)) {
     if (trainer_ == nullptr) BeginStep({}, "");
     if (step_source_ == StepSource::kRepeatedName &&
         !names_in_step_.insert(metadata.device + event.node_name).second) {
@@ -192,21 +211,20 @@ void Stream::AddChunk(Unfinished& unfinished, const Event& event) {
 
 void Stream::FinishTensor(IncomingTensor tensor) {
   Record& record = tensor.record();
-  if (step_source_ != StepSource::kMetadata && WithoutSlot(record.tensor) == kStepScalar) {
+  const bool is_step_scalar = IsStepScalar(tensor);
+  if (is_step_scalar) {
     if (const std::optional<int64_t> step = tensor.IntegerValue()) {
       step_source_ = StepSource::kStepScalar;
       BeginStep({.number = *step, .iteration = *step}, "");
     }
     if (trainer_ == nullptr) BeginStep({}, "");
-    if (!IsWanted(record.tensor)) return;
   }
+  if (!open_step_ || (is_step_scalar && !IsWanted(record.tensor))) return;
   record.step = step_.number;
   record.order = next_order_++;
   record.role = graph_ ? graph_->roles.Of(record) : Roles().Of(record);
   ++records_;
-  std::move(tensor).Finish([outbox = outbox_, attempt = trainer_->attempt](Record whole) mutable {
-    outbox->Write(std::move(attempt), std::move(whole));
-  });
+  std::move(tensor).Finish([step = open_step_](Record whole) { step->Write(std::move(whole)); });
 }
 
 void Stream::BeginStep(Step step, const std::string& signature) {
@@ -243,15 +261,14 @@ void Stream::BeginStep(Step step, const std::string& signature) {
   if (graph_) step.graph = graph_->graph.number;
   step_ = step;
   chunks_in_step_ = 0;
-  if (IsSampled()) backend_.writer.Write(trainer_->attempt, step_);
+  if (IsSampled())
+    open_step_ = std::make_shared<OpenStep>(backend_.writer, trainer_->attempt, step_, ending_);
   for (const Reject& reject : std::exchange(early_rejects_, {}))
     Refuse(reject.tensor, absl::InvalidArgumentError(reject.reason));
 }
 
 void Stream::EndStep() {
-  if (!IsSampled()) return;
-  step_.ended = true;
-  backend_.writer.Write(trainer_->attempt, step_);
+  if (!std::exchange(open_step_, nullptr)) return;
   if (step_source_ != StepSource::kMetadata || chunks_in_step_ > 0) return;
   if (!graph_) {
     WarnOnce(
@@ -271,6 +288,11 @@ std::string Stream::SetGates() {
   if (!trainer_->graphs_with_gates_set.insert(graph_->graph.number).second) return "";
   return GateReply(graph_->graph.nodes,
                    open ? std::optional(backend_.roster.options().watch) : std::nullopt);
+}
+
+bool Stream::IsStepScalar(IncomingTensor& tensor) const {
+  return step_source_ != StepSource::kMetadata && tensor.is_integer_scalar() &&
+         WithoutSlot(tensor.record().tensor) == kStepScalar;
 }
 
 // A client without gates sends everything, so the filters apply here too.

@@ -44,7 +44,8 @@ class Stream {
   void Close(std::function<void()> stored);
 
  private:
-  class Outbox;
+  class Ending;
+  class OpenStep;
 
   // A tensor of which more chunks are due.
   struct Unfinished {
@@ -68,6 +69,7 @@ class Stream {
   void EndStep();
   std::string SetGates();
   bool IsSampled() const { return step_.iteration % backend_.roster.options().every == 0; }
+  bool IsStepScalar(IncomingTensor& tensor) const;
   bool IsWanted(const std::string& tensor) const;
 
   void Refuse(std::string tensor, const absl::Status& reason);
@@ -75,12 +77,13 @@ class Stream {
 
   const Backend backend_;
   Sender sender_;
-  std::shared_ptr<Outbox> outbox_;
+  std::shared_ptr<Ending> ending_;
 
   Trainer* trainer_ = nullptr;  // From the first step on.
   std::shared_ptr<const KnownGraph> graph_;
   Step step_;
-  int64_t earlier_steps_end_ = 0;  // The trainer's last step before this stream.
+  std::shared_ptr<OpenStep> open_step_;  // Null unless the step is sampled.
+  int64_t earlier_steps_end_ = 0;        // The trainer's last step before this stream.
   int64_t next_order_ = 0;
   int64_t records_ = 0;  // Of all steps.
   int64_t chunks_in_step_ = 0;

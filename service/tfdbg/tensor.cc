@@ -23,12 +23,12 @@ constexpr size_t kMaxDimensions = 254;
 enum SummaryField : uint8_t {
   kInitialized,
   kCount,
-  kNan,
-  kNegInf,
+  kNans,
+  kNegInfs,
   kNegative,
   kZero,
   kPositive,
-  kPosInf,
+  kPosInfs,
   kMin,
   kMax,
   kMean,
@@ -74,8 +74,8 @@ absl::Status ReadNumericSummary(const std::string& bytes, Record& record) {
   record.dtype = FromDataType(static_cast<int64_t>(count(kDataType)));
   record.shape = Shape(fields.begin() + kSummaryFields, fields.end());
   if (count(kInitialized) != 0) {
-    record.summary = Pill{count(kCount), count(kNan),      count(kNegInf),   count(kNegative),
-                          count(kZero),  count(kPositive), count(kPosInf),   fields[kMin],
+    record.summary = Pill{count(kCount), count(kNans),     count(kNegInfs),  count(kNegative),
+                          count(kZero),  count(kPositive), count(kPosInfs),  fields[kMin],
                           fields[kMax],  fields[kMean],    fields[kVariance]};
   }
   return absl::OkStatus();

@@ -18,7 +18,7 @@ namespace healthpill::tfdbg {
 
 // TensorFlow sends a graph only the first time that it runs it.
 struct KnownGraph {
-  explicit KnownGraph(Graph stored) : graph(std::move(stored)), roles(graph) {}
+  explicit KnownGraph(Graph stored) : graph(std::move(stored)), roles(Dataflow(graph)) {}
 
   bool has_gates() const;
 

@@ -1,7 +1,7 @@
 // The emulator is only worth trusting if it catches the mistakes that it is there for.
 #include <gtest/gtest.h>
 
-#include <cstdlib>
+#include <utility>
 
 #include "kernels/cuda/runtime.h"
 #include "tests/emulator/emulator.h"
@@ -63,7 +63,7 @@ void RunPipeline(Mistake mistake) {
 
   const int* result = mistake == Mistake::kHostReadsDevice ? device : host;
   for (unsigned i = 0; i < kThreads; ++i) {
-    if (result[i] != static_cast<int>(kThreads - i)) emulator::Fail("wrong answer");
+    if (std::cmp_not_equal(result[i], kThreads - i)) emulator::Fail("wrong answer");
   }
 }
 

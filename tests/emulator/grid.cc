@@ -68,7 +68,7 @@ Fiber* running = &scheduler;
 const std::function<void()>* current_kernel;
 unsigned current_block;
 Order current_order;
-std::minstd_rand shuffler;  // NOLINT(bugprone-random-generator-seed): runs must repeat.
+std::minstd_rand shuffler;
 Edge block_start;
 Edge block_end;
 std::array<Edge, 2>

@@ -91,7 +91,7 @@ std::vector<Case> DTypeCases() {
     if (ValueBytes(dtype) <= 2) {
       const bool wide = ValueBytes(dtype) == 2;
       Case every{"every bit pattern", dtype, {}};
-      for (unsigned bits = 0; bits < (wide ? 0x10000 : 0x100); ++bits) {
+      for (int bits = 0; bits < (wide ? 0x10000 : 0x100); ++bits) {
         every.bytes.push_back(static_cast<std::byte>(bits));
         if (wide) every.bytes.push_back(static_cast<std::byte>(bits >> 8));
       }

@@ -5,8 +5,9 @@ add_library(sandbox STATIC sandbox.cc)
 target_link_libraries(sandbox PUBLIC healthpill_store GTest::gtest PRIVATE spdlog::spdlog)
 
 healthpill_test(service_test
+  analysis/diagnosis_test.cc analysis/planted_fault_test.cc analysis/story.cc analysis/warnings_test.cc
   store/store_test.cc tfdbg/harness.cc tfdbg/roster_test.cc tfdbg/stream_test.cc
-  LABEL service LIBRARIES healthpill_proto healthpill_tfdbg sandbox)
+  LABEL service LIBRARIES healthpill_analysis healthpill_proto healthpill_tfdbg sandbox)
 
 set(captures ${PROJECT_SOURCE_DIR}/tests/data/captures)
 set(unpacked ${PROJECT_BINARY_DIR}/tests/captures)
@@ -21,7 +22,8 @@ endforeach()
 file(COPY ${captures}/ DESTINATION ${unpacked} FILES_MATCHING PATTERN *.json*)
 target_link_libraries(command PUBLIC healthpill_cli sandbox PRIVATE nlohmann_json::nlohmann_json)
 
-healthpill_test(cli_test cli/commands_test.cc cli/serve_test.cc LABEL grpc LIBRARIES command healthpill_proto PkgConfig::grpc)
+healthpill_test(cli_test cli/commands_test.cc cli/diagnose_test.cc cli/serve_test.cc
+  LABEL grpc LIBRARIES command healthpill_proto nlohmann_json::nlohmann_json PkgConfig::grpc)
 
 if(HEALTHPILL_WITH_CUDA)
   add_library(any_gpu_serve_tests OBJECT cli/cuda_test.cc)

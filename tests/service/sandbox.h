@@ -10,7 +10,7 @@
 #include "service/store/reader.h"
 
 namespace spdlog {
-class logger;
+class logger;  // NOLINT(readability-identifier-naming)
 }
 
 namespace healthpill {

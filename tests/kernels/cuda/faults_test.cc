@@ -79,7 +79,7 @@ class EveryCallFailsTest : public GpuFaultTest,
  protected:
   // Runs `scenario` with a fault at its first call, then its second, and so on until it has too
   // few.
-  void ForEachCall(const std::function<void()>& scenario) {
+  static void ForEachCall(const std::function<void()>& scenario) {
     const auto [fault, eager] = GetParam();
     int64_t call = 0;
     do {

@@ -17,8 +17,7 @@ namespace {
 using nlohmann::json;
 
 std::ifstream OpenCapture(const std::string& file) {
-  return std::ifstream(std::filesystem::read_symlink("/proc/self/exe").parent_path() / "captures" /
-                       file);
+  return {std::filesystem::read_symlink("/proc/self/exe").parent_path() / "captures" / file};
 }
 
 std::vector<json> ParseLines(std::istream& lines) {

@@ -79,7 +79,7 @@ TEST_F(CommandsTest, AFilterThatMatchesNothingSaysSo) {
 
 TEST_F(CommandsTest, MistakesExitWithTwoAndNameTheirCause) {
   const std::vector<std::pair<std::vector<std::string>, std::string>> mistakes = {
-      {{"pills", "--run", "nope"}, "one of \"Exp\""},
+      {{"pills", "--run", "nope"}, "one of Exp"},
       {{"pills", "--tensor", "*loss"}, "not a regular expression"},
       {{"pills", "--format", "xml"}, "xml"},
       {{"serve", "--every", "0"}, "1 or more"},
@@ -100,8 +100,9 @@ TEST(BarTest, EveryKindThatIsPresentShowsHoweverRare) {
 }
 
 TEST(DemoTest, ShowsARunThatDiverges) {
-  EXPECT_THAT(Command({"demo"}),
-              testing::FieldsAre(0, AllOf(HasSubstr("loss/Log:0"), HasSubstr("8 -Inf")), ""));
+  EXPECT_THAT(
+      Command({"demo"}),
+      testing::FieldsAre(0, AllOf(HasSubstr("loss/Log:0"), HasSubstr("the log of a zero")), ""));
 }
 
 TEST(SelftestTest, PassesOnThisMachine) {

@@ -55,7 +55,7 @@ class ServeTest : public testing::Test {
 TEST_F(ServeTest, StoresEdgesTracebacksAndSourceButNoFedValues) {
   ReplayCapture("mlp_nan", *service_);
   EXPECT_THAT(StoredNode("loss/Log"), FieldsAre("loss/Log", "Log", ElementsAre("output/Softmax:0"),
-                                                ElementsAre("0:DebugIdentity")));
+                                                true, ElementsAre("0:DebugIdentity")));
   store::Reader reader = sandbox_.Reader();
   const store::StoredAttempt attempt = reader.Attempts().value().at(0);
   EXPECT_THAT(reader.Frames(attempt, "loss/Log").value(),

@@ -1,0 +1,172 @@
+#include "service/analysis/detector.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "kernels/status_macros.h"
+
+namespace healthpill::analysis {
+namespace {
+
+// A step that has not ended after this many more never will: its server was killed.
+constexpr size_t kStepsUntilAbandoned = 8;
+
+// Nothing if no weight was seen in both.
+std::optional<bool> WeightsAreUnchanged(const Snapshot& a, const Snapshot& b) {
+  std::optional<bool> unchanged;
+  for (const Record& weight : a.records()) {
+    const auto* pill = std::get_if<Pill>(&weight.summary);
+    // Scalars are counters, rates and the loss scale itself.
+    if (weight.role != Role::kWeight || pill == nullptr || pill->count < 2) continue;
+    const Record* other = b.Nearest(weight.tensor, weight.order + 1);
+    if (other == nullptr) continue;
+    if (!IsUnchanged(weight, *other)) return false;
+    unchanged = true;
+  }
+  return unchanged;
+}
+
+const Record* FirstBadGradient(const Snapshot& now) {
+  const auto found = std::ranges::find_if(now.newly_bad(),
+                                          [](const Record* bad) { return IsGradient(bad->role); });
+  return found != now.newly_bad().end() ? *found : nullptr;
+}
+
+}  // namespace
+
+Detector::Detector(store::Reader& reader, store::StoredAttempt attempt)
+    : reader_(reader),
+      attempt_(std::move(attempt)),
+      watch_(NamePattern::Parse(attempt_.watch).value_or(NamePattern())) {}
+
+absl::Status Detector::Advance(Extent extent) {
+  HP_RETURN_IF_ERROR(ListSteps());
+  const auto settled = [&](size_t index) {
+    return index < steps_.size() &&
+           (steps_[index].ended || index + kStepsUntilAbandoned < steps_.size());
+  };
+  for (; visited_ < steps_.size() && !failure_; ++visited_) {
+    if (extent == Extent::kSettledSteps && !settled(visited_)) break;
+    if (extent == Extent::kSettledSteps && !settled(visited_ + 1)) {
+      // Damage that is plain needs no second opinion from the next step.
+      HP_ASSIGN_OR_RETURN(failure_, JudgeStep(steps_[visited_].number));
+      break;
+    }
+    HP_RETURN_IF_ERROR(Visit(visited_));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<Failure>> Detector::JudgeStep(int64_t number) {
+  const auto step = std::ranges::lower_bound(steps_, number, {}, &Step::number);
+  if (step == steps_.end() || step->number != number) return std::nullopt;
+  HP_ASSIGN_OR_RETURN(const bool has_new_kinds, HasNewKinds(*step));
+  if (!has_new_kinds) return std::nullopt;
+  HP_ASSIGN_OR_RETURN(Snapshot now, Load(step - steps_.begin()));
+  return Judge(now, step - steps_.begin());
+}
+
+absl::StatusOr<Snapshot> Detector::Load(size_t index) {
+  const store::StoredStep& step = steps_[index];
+  HP_ASSIGN_OR_RETURN(std::vector<Record> records, reader_.Records(attempt_, step.number));
+  HP_ASSIGN_OR_RETURN(std::shared_ptr<const Dataflow> flow, FlowOf(step));
+  return Snapshot(step, std::move(records), {std::move(flow), watch_}, usual_,
+                  !Neighbour(index, -1));
+}
+
+absl::Status Detector::ListSteps() {
+  const int64_t first = visited_ < steps_.size() ? steps_[visited_].number
+                        : steps_.empty()         ? std::numeric_limits<int64_t>::min()
+                                                 : steps_.back().number + 1;
+  HP_ASSIGN_OR_RETURN(const std::vector<store::StoredStep> fresh, reader_.Steps(attempt_, first));
+  steps_.resize(visited_);
+  steps_.insert(steps_.end(), fresh.begin(), fresh.end());
+  return absl::OkStatus();
+}
+
+absl::Status Detector::Visit(size_t index) {
+  HP_ASSIGN_OR_RETURN(const bool has_new_kinds, HasNewKinds(steps_[index]));
+  if (!has_new_kinds) return absl::OkStatus();
+  HP_ASSIGN_OR_RETURN(Snapshot now, Load(index));
+  HP_ASSIGN_OR_RETURN(failure_, Judge(now, index));
+  if (failure_) return absl::OkStatus();
+
+  HP_ASSIGN_OR_RETURN(const bool skipped, WasSkipped(now, index));
+  for (const Record& record : now.records()) {
+    const Kinds kinds = NonFiniteKinds(record.summary);
+    // Next time such gradients may be applied, so they do not become usual.
+    if (kinds == 0 || (skipped && IsGradient(record.role))) continue;
+    if (usual_.Of(record) == 0) expected_.push_back(record);
+    usual_.Add(record, kinds);
+  }
+  if (!skipped) return absl::OkStatus();
+
+  if (!streak_ || Neighbour(index, -1) != streak_->last) streak_ = {.first = index};
+  streak_->last = index;
+  skipped_steps_.push_back(steps_[index].number);
+  if (++streak_->length <= kMostSkippedInARow) return absl::OkStatus();
+  skipped_steps_.resize(skipped_steps_.size() - streak_->length);
+  HP_ASSIGN_OR_RETURN(Snapshot first, Load(streak_->first));
+  const Record* origin = FirstBadGradient(first);
+  failure_.emplace(Failure{std::move(first), {origin}});
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Detector::HasNewKinds(const store::StoredStep& step) {
+  if (step.bad_records == 0) return false;
+  HP_ASSIGN_OR_RETURN(const std::vector<store::BadRecord> records,
+                      reader_.BadRecords(attempt_, step.number));
+  return std::ranges::any_of(records, [&](const store::BadRecord& bad) {
+    return (bad.kinds & ~usual_.Of(*bad.tensor)) != 0;
+  });
+}
+
+// Takes the snapshot if it shows a failure.
+absl::StatusOr<std::optional<Failure>> Detector::Judge(Snapshot& now, size_t index) {
+  std::optional<Snapshot> next;
+  if (now.flow() == nullptr && index + 1 < steps_.size()) {
+    HP_ASSIGN_OR_RETURN(next, Load(index + 1));
+  }
+  Trace trace =
+      now.flow() != nullptr ? TraceByEdges(now) : TraceByOrder(now, next ? &*next : nullptr);
+  if (trace.origins.empty()) return std::nullopt;
+  return Failure{std::move(now), std::move(trace.origins), *trace.reached};
+}
+
+// Weights are seen either before their update or after it, so both neighbours are asked.
+absl::StatusOr<bool> Detector::WasSkipped(const Snapshot& now, size_t index) {
+  if (FirstBadGradient(now) == nullptr) return false;
+  bool weights_moved = false;
+  for (const int direction : {+1, -1}) {
+    const std::optional<size_t> neighbour = Neighbour(index, direction);
+    if (!neighbour) continue;
+    HP_ASSIGN_OR_RETURN(const Snapshot other, Load(*neighbour));
+    const std::optional<bool> unchanged = WeightsAreUnchanged(now, other);
+    if (unchanged.value_or(false)) return true;
+    weights_moved |= unchanged.has_value();
+  }
+  // A graph whose weights are not watched may just as well mask its bad gradients, and train on.
+  return !weights_moved && now.flow() == nullptr;
+}
+
+absl::StatusOr<std::shared_ptr<const Dataflow>> Detector::FlowOf(const Step& step) {
+  if (!step.graph) return nullptr;
+  if (!flows_.contains(*step.graph)) {
+    HP_ASSIGN_OR_RETURN(std::vector<Graph> graphs, reader_.Graphs(attempt_));
+    for (Graph& graph : graphs) {
+      std::shared_ptr<const Dataflow>& flow = flows_[graph.number];
+      if (!flow) flow = std::make_shared<Dataflow>(std::move(graph));
+    }
+  }
+  return flows_[*step.graph];
+}
+
+std::optional<size_t> Detector::Neighbour(size_t index, int direction) const {
+  for (size_t other = index + direction; other < steps_.size(); other += direction) {
+    if (steps_[other].graph == steps_[index].graph && steps_[other].records > 0) return other;
+  }
+  return std::nullopt;
+}
+
+}  // namespace healthpill::analysis

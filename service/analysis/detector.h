@@ -1,0 +1,88 @@
+// Walks one attempt's steps, and finds the first in which something went wrong.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "service/analysis/snapshot.h"
+#include "service/analysis/trace.h"
+#include "service/store/reader.h"
+
+namespace healthpill::analysis {
+
+// A loss scale starts at 2^16 and halves with each skipped step, so by now it has collapsed.
+inline constexpr int64_t kMostSkippedInARow = 16;
+
+struct Failure {
+  Snapshot snapshot;
+  std::vector<const Record*> origins;  // In the snapshot. Earliest first, and at least one.
+  std::optional<Record> reached;       // Nothing if the failure is an endless run of skipped steps.
+};
+
+// It reads the index of bad records, and a whole step only when a tensor has a kind of value that
+// is new for it. So its work hardly grows with the number of healthy records.
+class Detector {
+ public:
+  // The reader must outlive it.
+  Detector(store::Reader& reader, store::StoredAttempt attempt);
+
+  // Goes through the steps that it has not seen, up to the first failure.
+  enum class Extent {
+    kSettledSteps,  // Those of which more records could not change the verdict.
+    kAllSteps,
+  };
+  absl::Status Advance(Extent extent);
+
+  // Judges one step by itself, against what was usual before the first failure.
+  absl::StatusOr<std::optional<Failure>> JudgeStep(int64_t number);
+
+  // A step that Advance has listed, with its records.
+  absl::StatusOr<Snapshot> Load(size_t index);
+
+  const store::StoredAttempt& attempt() const { return attempt_; }
+  const std::vector<store::StoredStep>& steps() const { return steps_; }
+  const std::optional<Failure>& failure() const { return failure_; }
+
+  // Steps whose bad gradients were not applied.
+  const std::vector<int64_t>& skipped_steps() const { return skipped_steps_; }
+
+  // Tensors whose non-finite values were absorbed, each as it was first seen.
+  const std::vector<Record>& expected() const { return expected_; }
+
+ private:
+  absl::Status ListSteps();
+  absl::Status Visit(size_t index);
+  absl::StatusOr<bool> HasNewKinds(const store::StoredStep& step);
+  absl::StatusOr<std::optional<Failure>> Judge(Snapshot& now, size_t index);
+  absl::StatusOr<bool> WasSkipped(const Snapshot& now, size_t index);
+  absl::StatusOr<std::shared_ptr<const Dataflow>> FlowOf(const Step& step);
+
+  // The nearest step that ran the same graph, in the direction +1 or -1.
+  std::optional<size_t> Neighbour(size_t index, int direction) const;
+
+  store::Reader& reader_;
+  const store::StoredAttempt attempt_;
+  const NamePattern watch_;
+  std::map<int64_t, std::shared_ptr<const Dataflow>> flows_;
+
+  std::vector<store::StoredStep> steps_;
+  size_t visited_ = 0;
+  Usual usual_;
+  std::optional<Failure> failure_;
+  std::vector<int64_t> skipped_steps_;
+  std::vector<Record> expected_;
+
+  // The latest run of skipped steps, by their indexes.
+  struct Streak {
+    size_t first;
+    size_t last;
+    int64_t length;
+  };
+  std::optional<Streak> streak_;
+};
+
+}  // namespace healthpill::analysis

@@ -1,0 +1,67 @@
+// Whether a run went wrong, where, and why.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "service/analysis/origin.h"
+#include "service/analysis/unfinished.h"
+#include "service/analysis/warnings.h"
+#include "service/store/reader.h"
+
+namespace healthpill::analysis {
+
+// Numbered as `healthpill diagnose` exits.
+enum class Verdict { kHealthy = 0, kNonFinite = 1, kNoData = 2 };
+
+// One tensor over the steps that led to the origin, and last in the origin's own.
+using RunUp = std::vector<Record>;
+
+// How far the damage got on one rank.
+struct Spread {
+  int64_t rank = 0;
+  int64_t step = 0;             // Its first bad one.
+  std::vector<Record> weights;  // Each as it was first seen bad, in the steps soon after.
+};
+
+// An attempt that went wrong and was followed by another.
+struct FailedAttempt {
+  store::StoredAttempt attempt;
+  Record origin;
+};
+
+struct Diagnosis {
+  Verdict verdict = Verdict::kNoData;
+  std::string run;
+  int64_t ranks = 0;
+  int64_t steps = 0;  // Of the rank that has most.
+  int64_t records = 0;
+  int64_t rejects = 0;
+
+  // Set for kNonFinite.
+  std::optional<Origin> origin;
+  std::optional<Record> reached;  // Nothing if the loss scaler skipped step after step.
+  std::vector<RunUp> run_up;      // The origin first, then its inputs.
+  std::vector<Spread> spread;     // The origin's rank first.
+  std::vector<Origin> other_origins;
+
+  std::vector<Record> expected;  // Non-finite values that were absorbed, each as first seen.
+  std::vector<int64_t> skipped_steps;
+  std::vector<FailedAttempt> failed_attempts;
+  std::vector<UnfinishedStep> unfinished;
+  std::vector<Warning> warnings;
+};
+
+// The last of each rank, from one run's attempts in the reader's order.
+std::vector<store::StoredAttempt> LatestAttempts(const std::vector<store::StoredAttempt>& attempts);
+
+// Of the latest attempt of each rank. `attempts` are all those of one run. With a `step`, the
+// verdict is on that step alone.
+absl::StatusOr<Diagnosis> Diagnose(store::Reader& reader,
+                                   const std::vector<store::StoredAttempt>& attempts,
+                                   std::optional<int64_t> step = std::nullopt);
+
+}  // namespace healthpill::analysis

@@ -1,0 +1,68 @@
+#include "service/analysis/snapshot.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+namespace healthpill::analysis {
+
+Kinds Usual::Of(const Record& tensor) const {
+  const auto found = kinds_.find(tensor.tensor);
+  return found != kinds_.end() ? found->second[static_cast<size_t>(tensor.role)] : 0;
+}
+
+void Usual::Add(const Record& tensor, Kinds kinds) {
+  kinds_[tensor.tensor][static_cast<size_t>(tensor.role)] |= kinds;
+}
+
+bool Coverage::Sees(const std::string& tensor) const {
+  const Node* node = flow->Producer(tensor);
+  return node != nullptr && node->watched && watch.Matches(tensor);
+}
+
+Snapshot::Snapshot(store::StoredStep step, std::vector<Record> records, Coverage coverage,
+                   const Usual& usual, bool is_first)
+    : step_(step),
+      records_(std::move(records)),
+      coverage_(std::move(coverage)),
+      is_first_(is_first) {
+  for (const Record& record : records_) {
+    by_name_[record.tensor].push_back(&record);
+    const Kinds kinds = NonFiniteKinds(record.summary);
+    if (kinds == 0 || (kinds & ~usual.Of(record)) == 0) continue;
+    const auto [first, is_new] = newly_bad_by_name_.try_emplace(record.tensor, &record);
+    if (is_new || first->second->role != record.role) newly_bad_.push_back(&record);
+  }
+}
+
+const Record* Snapshot::NewlyBad(std::string_view tensor) const {
+  const auto found = newly_bad_by_name_.find(tensor);
+  return found != newly_bad_by_name_.end() ? found->second : nullptr;
+}
+
+const Record* Snapshot::Nearest(std::string_view tensor, int64_t order) const {
+  const auto found = by_name_.find(tensor);
+  if (found == by_name_.end()) return nullptr;
+  const std::vector<const Record*>& sightings = found->second;
+  const auto after =
+      std::partition_point(sightings.begin(), sightings.end(),
+                           [&](const Record* record) { return record->order < order; });
+  return after == sightings.begin() ? *after : *std::prev(after);
+}
+
+const Node* Snapshot::NodeOf(const Record& record) const {
+  return flow() != nullptr ? flow()->Producer(record.tensor) : nullptr;
+}
+
+bool IsUnchanged(const Record& a, const Record& b) {
+  const auto* first = std::get_if<Pill>(&a.summary);
+  const auto* second = std::get_if<Pill>(&b.summary);
+  if (first == nullptr || second == nullptr) return false;
+  // The moments' last digits depend on where the stream cut the tensor, and on the backend.
+  const double slack = 1e-12 * (std::abs(first->mean) + std::sqrt(first->variance));
+  const bool same_mean = first->finite() == 0 || std::abs(first->mean - second->mean) <= slack;
+  return first->negative == second->negative && first->positive == second->positive &&
+         first->min == second->min && first->max == second->max && same_mean;
+}
+
+}  // namespace healthpill::analysis

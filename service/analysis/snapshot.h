@@ -1,0 +1,79 @@
+// One step of one rank, seen against what came before it.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "service/store/dataflow.h"
+#include "service/store/name_pattern.h"
+#include "service/store/reader.h"
+
+namespace healthpill::analysis {
+
+// The kinds of non-finite value that each tensor has had without harm.
+class Usual {
+ public:
+  Kinds Of(const Record& tensor) const;
+  void Add(const Record& tensor, Kinds kinds);
+
+ private:
+  std::unordered_map<std::string, std::array<Kinds, kRoles>> kinds_;
+};
+
+// What the server let through, and so what a missing record means.
+struct Coverage {
+  std::shared_ptr<const Dataflow> flow;  // Null if there are no edges.
+  NamePattern watch;
+
+  // Whether a tensor of the graph would have a record if it was computed.
+  bool Sees(const std::string& tensor) const;
+};
+
+class Snapshot {
+ public:
+  // `is_first` says that no step like it came before.
+  Snapshot(store::StoredStep step, std::vector<Record> records, Coverage coverage,
+           const Usual& usual, bool is_first);
+  // It points into its own records, which a move leaves in place and a copy would not.
+  Snapshot(Snapshot&&) = default;
+  Snapshot& operator=(Snapshot&&) = default;
+
+  const store::StoredStep& step() const { return step_; }
+  const std::vector<Record>& records() const { return records_; }
+  const Coverage& coverage() const { return coverage_; }
+  const Dataflow* flow() const { return coverage_.flow.get(); }
+  bool is_first() const { return is_first_; }
+
+  // For each tensor with a kind of value that is not usual for it, the first such record. In order.
+  const std::vector<const Record*>& newly_bad() const { return newly_bad_; }
+  const Record* NewlyBad(std::string_view tensor) const;
+
+  // The tensor's last record before `order`, or else its first; null if it has none.
+  const Record* Nearest(std::string_view tensor, int64_t order) const;
+
+  // Null if there are no edges, or the graph lacks it.
+  const Node* NodeOf(const Record& record) const;
+
+ private:
+  store::StoredStep step_;
+  std::vector<Record> records_;
+  Coverage coverage_;
+  bool is_first_;
+  std::vector<const Record*> newly_bad_;
+  std::unordered_map<std::string_view, const Record*> newly_bad_by_name_;
+  std::unordered_map<std::string_view, std::vector<const Record*>> by_name_;
+};
+
+inline bool IsGradient(Role role) {
+  return role == Role::kGradient || role == Role::kLocalGradient;
+}
+inline bool IsState(Role role) { return role == Role::kWeight || role == Role::kOptimizer; }
+
+// Whether two sightings of a tensor have the same pill, and so almost surely the same values.
+bool IsUnchanged(const Record& a, const Record& b);
+
+}  // namespace healthpill::analysis

@@ -1,0 +1,178 @@
+#include "service/analysis/trace.h"
+
+#include <algorithm>
+#include <string>
+#include <unordered_set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+
+namespace healthpill::analysis {
+namespace {
+
+using Records = std::vector<const Record*>;
+
+bool Earlier(const Record* a, const Record* b) { return a->order < b->order; }
+
+bool IsLoss(const Record& record) {
+  const std::string name = absl::AsciiStrToLower(record.tensor);
+  const bool scalar = record.shape && std::all_of(record.shape->begin(), record.shape->end(),
+                                                  [](int64_t size) { return size == 1; });
+  return scalar && record.role == Role::kActivation && absl::StrContains(name, "loss") &&
+         !absl::StrContains(name, "scale");
+}
+
+// On a first step nothing is known to be usual, but that is what a mask looks like.
+bool LooksLikeAMask(const Snapshot& now, const Record& record) {
+  return now.is_first() && NonFiniteKinds(record.summary) == kNegInf;
+}
+
+// Whether an op's inputs leave the step: as a result, or into a variable.
+bool HandsOn(const Snapshot& now, const Node& node) {
+  if (node.op.ends_with("Retval") || IsOptimizerUpdate(node) ||
+      node.op.starts_with("ResourceScatter"))
+    return true;
+  // An initializer may well put a mask, or a best loss of Inf, into a variable.
+  const bool replaces = node.op == "Assign" || node.op == "AssignVariableOp";
+  return node.op.starts_with("Assign") && !(replaces && now.is_first());
+}
+
+// The newly bad tensors that feed a node, seen through those that are not watched.
+Records NewlyBadInputs(const Snapshot& now, const Node& node) {
+  Records found;
+  std::unordered_set<const Node*> visited;
+  std::vector<const Node*> pending = {&node};
+  while (!pending.empty()) {
+    const Node* consumer = pending.back();
+    pending.pop_back();
+    for (const std::string& input : consumer->inputs) {
+      const Node* producer = now.flow()->Producer(input);
+      if (const Record* bad = now.NewlyBad(input)) {
+        found.push_back(bad);
+      } else if (producer != nullptr && !now.coverage().Sees(input) &&
+                 visited.insert(producer).second) {
+        pending.push_back(producer);
+      }
+    }
+  }
+  return found;
+}
+
+// Only an op's direct inputs count: a tensor in between that is not watched may absorb the damage.
+bool IsSink(const Snapshot& now, const Record& record) {
+  const Node* node = now.NodeOf(record);
+  const Node* variable = now.flow()->VariableBehind(node);
+  const auto is_updated = [&](const Node* consumer) { return IsOptimizerUpdate(*consumer); };
+  if (IsState(record.role) && !now.is_first()) return true;
+  if (variable != nullptr) return std::ranges::any_of(now.flow()->Consumers(*variable), is_updated);
+  if (node == nullptr) return IsLoss(record);
+  if (IsLoss(record) || IsOptimizerUpdate(*node)) return true;
+  return std::ranges::any_of(now.flow()->Consumers(*node), [&](const Node* consumer) {
+    return HandsOn(now, *consumer) && std::ranges::count(consumer->inputs, record.tensor) > 0;
+  });
+}
+
+// A newly bad tensor on the way back from a sink.
+struct Damage {
+  const Record* record;
+  bool feeds_softmax;  // Which would have absorbed -Inf, had that been all.
+};
+
+// The inputs to blame for it. None makes it an origin.
+std::vector<Damage> Causes(const Snapshot& now, Damage damage) {
+  const Node* node = now.NodeOf(*damage.record);
+  if (node == nullptr) return {};
+  Records inputs = NewlyBadInputs(now, *node);
+  // A loop's back edge brings damage from later on. A Merge is sent before its input may be.
+  if (node->op != "Merge")
+    std::erase_if(inputs, [&](const Record* input) { return !Earlier(input, damage.record); });
+
+  // A mask may make its first appearance in the very step that fails. It is not to blame beside
+  // something worse, nor on a first step for a row that it masks fully.
+  const bool is_softmax = absl::StrContains(node->op, "Softmax");
+  const auto is_mask = [&](const Record* input) {
+    return (now.is_first() || damage.feeds_softmax) && NonFiniteKinds(input->summary) == kNegInf;
+  };
+  if ((is_softmax && now.is_first()) || !std::ranges::all_of(inputs, is_mask))
+    std::erase_if(inputs, is_mask);
+
+  std::vector<Damage> causes;
+  for (const Record* input : inputs) causes.push_back({input, is_softmax || damage.feeds_softmax});
+  return causes;
+}
+
+// Without edges, on a first step: a mask is a run of tensors with -Inf that ends in a finite one.
+const Record* FirstUnabsorbed(const Snapshot& now) {
+  for (const Record* bad : now.newly_bad()) {
+    const auto after =
+        std::find_if(now.records().begin() + (bad - now.records().data()), now.records().end(),
+                     [&](const Record& record) { return !LooksLikeAMask(now, record); });
+    if (after == now.records().end() || HasNonFinite(after->summary) || IsLoss(*bad)) return bad;
+  }
+  return nullptr;
+}
+
+// A bad gradient may have been skipped, so only the next step can tell whether it did harm.
+const Record* ReachedWithinStep(const Snapshot& now) {
+  for (const Record* bad : now.newly_bad()) {
+    if (IsLoss(*bad) || (IsState(bad->role) && !LooksLikeAMask(now, *bad))) return bad;
+  }
+  const Record* last = now.NewlyBad(now.records().back().tensor);
+  return now.step().ended && last != nullptr && !IsGradient(last->role) ? last : nullptr;
+}
+
+const Record* ReachedInNextStep(const Snapshot& now, const Record& origin, const Snapshot& next) {
+  for (const Record* bad : next.newly_bad()) {
+    if (IsGradient(bad->role) || now.NewlyBad(bad->tensor) != nullptr) continue;
+    if (IsState(bad->role)) return bad;
+    // All that a first step holds is new, constants too. A later fault further on is not their
+    // doing.
+    if (!now.is_first() || Earlier(bad, &origin)) return bad;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Trace TraceByEdges(const Snapshot& now) {
+  Trace trace;
+  std::vector<Damage> pending;
+  std::unordered_set<const Record*> damaged;
+  const auto visit = [&](Damage damage) {
+    if (damaged.insert(damage.record).second) pending.push_back(damage);
+  };
+  for (const Record* bad : now.newly_bad()) {
+    if (IsSink(now, *bad)) visit({bad, false});
+  }
+  if (pending.empty()) return trace;
+
+  trace.reached = pending.front().record;
+  while (!pending.empty()) {
+    const Damage damage = pending.back();
+    pending.pop_back();
+    const std::vector<Damage> causes = Causes(now, damage);
+    if (causes.empty()) trace.origins.push_back(damage.record);
+    std::ranges::for_each(causes, visit);
+  }
+  // Merges that feed each other, whose first input is not watched.
+  if (trace.origins.empty()) trace.origins.push_back(*std::ranges::min_element(damaged, Earlier));
+  std::ranges::sort(trace.origins, Earlier);
+  return trace;
+}
+
+Trace TraceByOrder(const Snapshot& now, const Snapshot* next) {
+  const Record* origin = FirstUnabsorbed(now);
+  if (origin == nullptr) return {};
+  const Record* reached = ReachedWithinStep(now);
+  if (reached == nullptr && next != nullptr) reached = ReachedInNextStep(now, *origin, *next);
+  if (reached == nullptr) return {};
+  return {{origin}, reached};
+}
+
+bool IsCollective(const Node& node) {
+  const std::string op = absl::AsciiStrToLower(node.op);
+  return op.starts_with("collective") || op.starts_with("nccl") || op.starts_with("horovod") ||
+         absl::StrContains(op, "allreduce") || op == "crossreplicasum";
+}
+
+}  // namespace healthpill::analysis

@@ -1,0 +1,33 @@
+// A step that stopped short, as after a shape error or a crash.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "service/analysis/origin.h"
+#include "service/analysis/snapshot.h"
+
+namespace healthpill::analysis {
+
+// An op that had all its inputs, and gave no output.
+struct StuckOp {
+  std::string node;
+  std::string op;
+  std::vector<Input> inputs;
+};
+
+struct UnfinishedStep {
+  int64_t rank = 0;
+  int64_t step = 0;
+  bool ended = false;  // If not, it may be still running.
+  std::vector<Record> last_records;
+  std::vector<StuckOp> stuck;
+};
+
+// Without edges, a step is unfinished if it has fewer records than the one before it had.
+std::optional<UnfinishedStep> FindUnfinished(const Snapshot& now, int64_t rank,
+                                             int64_t records_before);
+
+}  // namespace healthpill::analysis

@@ -1,0 +1,81 @@
+#include "service/analysis/why.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <initializer_list>
+#include <string_view>
+
+namespace healthpill::analysis {
+namespace {
+
+bool IsOneOf(std::string_view op, std::initializer_list<std::string_view> ops) {
+  return std::ranges::count(ops, op) > 0;
+}
+
+// The pill of no values if it is unknown.
+Pill InputPill(const Origin& origin, size_t index) {
+  const bool known = index < origin.inputs.size() && origin.inputs[index].record;
+  const Pill* pill = known ? std::get_if<Pill>(&origin.inputs[index].record->summary) : nullptr;
+  return pill != nullptr ? *pill : Pill{};
+}
+
+std::string OutsideItsDomain(const Origin& origin) {
+  const std::string& op = origin.op;
+  const Kinds kinds = NonFiniteKinds(origin.record.summary);
+  const bool has_nan = (kinds & kNan) != 0;
+  const Pill first = InputPill(origin, 0);
+  if (op == "Log" && has_nan && first.negative > 0) return "the log of a negative number";
+  if (op == "Log" && (kinds & kNegInf) != 0 && first.zero > 0) return "the log of a zero";
+  if (op == "Log1p" && first.min <= -1)
+    return first.min == -1 ? "the log of a zero" : "the log of a negative number";
+  if (IsOneOf(op, {"Sqrt", "Rsqrt"}) && has_nan && first.negative > 0)
+    return "the root of a negative number";
+  if (IsOneOf(op, {"Reciprocal", "Inv", "Rsqrt", "SqrtGrad"}) && first.zero > 0)
+    return "a division by zero";
+  if (IsOneOf(op, {"RealDiv", "Div", "FloorDiv", "FloorMod", "Xdivy"}) &&
+      InputPill(origin, 1).zero > 0)
+    return "a division by zero";
+  if (IsOneOf(op, {"Softmax", "LogSoftmax"}) && has_nan && first.neg_inf > 0 &&
+      first.nonfinite() == first.neg_inf) {
+    return "a softmax over a row that is fully masked";
+  }
+  return "";
+}
+
+// These ops give an Inf from finite inputs in no other way.
+bool Overflowed(const Origin& origin) {
+  const auto finite = [](const Input& input) {
+    return input.record && !HasNonFinite(input.record->summary);
+  };
+  const bool grows = IsOneOf(origin.op, {"Add",           "AddN",
+                                         "AddV2",         "BatchMatMul",
+                                         "BatchMatMulV2", "BiasAdd",
+                                         "Cast",          "Conv2D",
+                                         "Cosh",          "Cumsum",
+                                         "Einsum",        "Exp",
+                                         "Expm1",         "L2Loss",
+                                         "MatMul",        "Mul",
+                                         "Prod",          "RealDiv",
+                                         "Reciprocal",    "Sinh",
+                                         "Square",        "SquaredDifference",
+                                         "Sub",           "Sum"});
+  return grows && (NonFiniteKinds(origin.record.summary) & (kNegInf | kPosInf)) != 0 &&
+         std::ranges::all_of(origin.inputs, finite);
+}
+
+}  // namespace
+
+std::string Why(const Origin& origin, bool is_first_step) {
+  if (std::string why = OutsideItsDomain(origin); !why.empty()) return why;
+  if (IsOneOf(origin.op, {"_Arg", "Placeholder", "PlaceholderWithDefault", "IteratorGetNext",
+                          "IteratorGetNextSync", "QueueDequeueV2", "QueueDequeueManyV2"})) {
+    return "bad input data";
+  }
+  if (IsState(origin.record.role) && !is_first_step) return "an optimizer update";
+  if (origin.record.dtype && Overflowed(origin))
+    return fmt::format("a {} overflow", Name(*origin.record.dtype));
+  return "";
+}
+
+}  // namespace healthpill::analysis

@@ -1,0 +1,34 @@
+// A few steps of one rank, turned into a short history of each tensor.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "service/store/reader.h"
+
+namespace healthpill::analysis {
+
+struct Sighting {
+  int64_t iteration;
+  Record record;  // Of several in one step, the first bad one, or else the largest.
+};
+
+using History = std::vector<Sighting>;  // Oldest first.
+
+// Floating-point tensors with pills, by name and role.
+using Window = std::map<std::pair<std::string, Role>, History>;
+
+absl::StatusOr<Window> LoadWindow(store::Reader& reader, const store::StoredAttempt& attempt,
+                                  const std::vector<store::StoredStep>& steps);
+
+// The record that stands for a tensor that a step saw more than once.
+const Record& MoreTelling(const Record& earlier, const Record& later);
+
+// The steps that ran the graph with the most records, which are the training steps.
+std::vector<store::StoredStep> TrainingSteps(const std::vector<store::StoredStep>& steps);
+
+}  // namespace healthpill::analysis

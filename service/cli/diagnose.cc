@@ -1,0 +1,36 @@
+#include "service/cli/diagnose.h"
+
+#include "kernels/status_macros.h"
+#include "service/analysis/diagnosis.h"
+#include "service/cli/report.h"
+#include "service/cli/runs.h"
+
+namespace healthpill::cli {
+namespace {
+
+absl::StatusOr<analysis::Diagnosis> Diagnose(const DiagnoseOptions& options) {
+  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(options.logdir));
+  HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> all, reader.Attempts());
+  HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> attempts,
+                      AttemptsOfRun(all, options.run));
+  return analysis::Diagnose(reader, attempts, options.step);
+}
+
+}  // namespace
+
+absl::StatusOr<int> PrintDiagnosis(const DiagnoseOptions& options, Terminal terminal) {
+  absl::StatusOr<analysis::Diagnosis> diagnosis = Diagnose(options);
+  if (absl::IsNotFound(diagnosis.status())) {
+    terminal.notes << "healthpill: " << diagnosis.status().message() << '\n';
+    diagnosis = analysis::Diagnosis{};
+  }
+  HP_RETURN_IF_ERROR(diagnosis.status());
+  if (options.format == DiagnoseOptions::Format::kJson) {
+    terminal.out << JsonReport(*diagnosis) << '\n';
+  } else {
+    PrintReport(*diagnosis, terminal.out, terminal.colour);
+  }
+  return static_cast<int>(diagnosis->verdict);
+}
+
+}  // namespace healthpill::cli

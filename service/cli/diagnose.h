@@ -1,0 +1,26 @@
+// `healthpill diagnose`
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "service/cli/terminal.h"
+
+namespace healthpill::cli {
+
+struct DiagnoseOptions {
+  enum class Format { kText, kJson };
+
+  std::filesystem::path logdir;
+  std::string run;  // Empty for the latest.
+  std::optional<int64_t> step;
+  Format format = Format::kText;
+};
+
+// Returns the exit status: 0 for healthy, 1 if the run went wrong, 2 if there is no data.
+absl::StatusOr<int> PrintDiagnosis(const DiagnoseOptions& options, Terminal terminal);
+
+}  // namespace healthpill::cli

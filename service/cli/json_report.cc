@@ -1,0 +1,92 @@
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "service/cli/report.h"
+#include "service/cli/rows.h"
+
+namespace healthpill::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+template <class T, class Convert>
+Json List(const std::vector<T>& items, Convert convert) {
+  Json list = Json::array();
+  for (const T& item : items) list.push_back(convert(item));
+  return list;
+}
+
+Json TextOrNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+Json Sighting(const Record& record) { return {{"tensor", record.tensor}, {"step", record.step}}; }
+
+Json WithShape(const Record& record) {
+  return {{"tensor", record.tensor}, {"shape", record.shape ? Json(*record.shape) : Json()}};
+}
+
+// A row of `pills`, with more fields.
+Json OriginJson(const analysis::Origin& origin) {
+  Json json = ToJson(origin.attempt, origin.step, origin.record);
+  json["op"] = TextOrNull(origin.op);
+  json["why"] = TextOrNull(origin.why);
+  json["source"] = nullptr;
+  if (origin.source)
+    json["source"] = {{"file", origin.source->file},
+                      {"line", origin.source->line},
+                      {"text", TextOrNull(origin.source->text)}};
+  json["inputs"] = List(origin.inputs, [&](const analysis::Input& input) {
+    return input.record ? ToJson(origin.attempt, origin.step, *input.record)
+                        : Json{{"tensor", input.tensor}};
+  });
+  json["blind_spots"] = origin.blind_spots;
+  return json;
+}
+
+Json UnfinishedJson(const analysis::UnfinishedStep& step) {
+  const auto stuck = [](const analysis::StuckOp& op) -> Json {
+    return {{"node", op.node},
+            {"op", op.op},
+            {"inputs", List(op.inputs, [](const analysis::Input& input) {
+               return WithShape(*input.record);
+             })}};
+  };
+  return {{"rank", step.rank},
+          {"step", step.step},
+          {"last_tensors", List(step.last_records, WithShape)},
+          {"stuck", List(step.stuck, stuck)}};
+}
+
+}  // namespace
+
+std::string JsonReport(const analysis::Diagnosis& diagnosis) {
+  constexpr std::array kVerdicts = {"healthy", "nonfinite", "no_data"};
+  Json json = {{"verdict", kVerdicts.at(static_cast<size_t>(diagnosis.verdict))},
+               {"run", TextOrNull(diagnosis.run)}};
+  if (diagnosis.origin) {
+    json["origin"] = OriginJson(*diagnosis.origin);
+    json["other_origins"] = List(diagnosis.other_origins, OriginJson);
+    json["spread"] = List(diagnosis.spread, [](const analysis::Spread& spread) -> Json {
+      return {{"rank", spread.rank},
+              {"step", spread.step},
+              {"weights", List(spread.weights, Sighting)}};
+    });
+  }
+  json["warnings"] = List(diagnosis.warnings, [](const analysis::Warning& warning) -> Json {
+    return {{"kind", warning.kind},    {"rank", warning.rank},
+            {"step", warning.step},    {"tensor", TextOrNull(warning.tensor)},
+            {"message", warning.what}, {"others", warning.others}};
+  });
+  json["expected"] = List(diagnosis.expected, Sighting);
+  json["skipped_steps"] = diagnosis.skipped_steps;
+  json["failed_attempts"] =
+      List(diagnosis.failed_attempts, [](const analysis::FailedAttempt& failed) -> Json {
+        return {{"rank", failed.attempt.rank},
+                {"attempt", failed.attempt.number},
+                {"step", failed.origin.step},
+                {"tensor", failed.origin.tensor}};
+      });
+  json["unfinished"] = List(diagnosis.unfinished, UnfinishedJson);
+  return Dump(json);
+}
+
+}  // namespace healthpill::cli

@@ -1,0 +1,151 @@
+#include "service/cli/show.h"
+
+#include <fmt/ostream.h>
+
+#include <algorithm>
+#include <functional>
+#include <set>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "kernels/status_macros.h"
+#include "service/analysis/diagnosis.h"
+#include "service/analysis/window.h"
+#include "service/cli/report.h"
+#include "service/cli/rows.h"
+#include "service/cli/runs.h"
+#include "service/cli/text.h"
+
+namespace healthpill::cli {
+namespace {
+
+constexpr size_t kSparklineCells = 60;
+constexpr size_t kRows = 12;
+constexpr size_t kMostNeighbours = 8;
+
+// The name as it is stored, from one that may lack its slot or differ in case.
+absl::StatusOr<std::string> Resolve(const std::vector<std::string>& names,
+                                    const std::string& typed) {
+  if (std::ranges::count(names, typed) > 0) return typed;
+  const auto lower = [](std::string_view text) { return absl::AsciiStrToLower(std::string(text)); };
+  const std::string wanted = lower(std::string(absl::StripAsciiWhitespace(typed)));
+  std::vector<std::string> same;
+  std::vector<std::string> similar;
+  for (const std::string& name : names) {
+    if (lower(name) == wanted || lower(WithoutSlot(name)) == wanted) same.push_back(name);
+    if (absl::StrContains(lower(name), wanted)) similar.push_back(name);
+  }
+  if (same.size() == 1) return same[0];
+  const std::vector<std::string>& candidates = same.empty() ? similar : same;
+  if (candidates.empty())
+    return absl::NotFoundError(
+        fmt::format("there is no tensor {:?}; `healthpill pills` lists them", typed));
+  return absl::NotFoundError(fmt::format("{:?} names no single tensor; you may mean {}", typed,
+                                         Abridged(candidates, kMostNeighbours, Printable)));
+}
+
+// One record for each step.
+absl::StatusOr<std::vector<Record>> History(store::Reader& reader,
+                                            const store::StoredAttempt& attempt,
+                                            const std::string& tensor) {
+  std::vector<Record> history;
+  HP_RETURN_IF_ERROR(reader.ForEachStep(attempt, {.tensor = NamePattern::Exactly(tensor)},
+                                        [&](const Step&, const std::vector<Record>& records) {
+                                          const Record* telling = records.data();
+                                          for (const Record& record : records)
+                                            telling = &analysis::MoreTelling(*telling, record);
+                                          history.push_back(*telling);
+                                        }));
+  return history;
+}
+
+// A bad step always stands for its cell.
+std::vector<Record> Condensed(const std::vector<Record>& history) {
+  std::vector<Record> cells;
+  for (size_t i = 0; i < history.size(); ++i) {
+    if (i * std::min(kSparklineCells, history.size()) / history.size() == cells.size())
+      cells.push_back(history[i]);
+    cells.back() = analysis::MoreTelling(cells.back(), history[i]);
+  }
+  return cells;
+}
+
+absl::Status AddPlaceInGraph(store::Reader& reader, const store::StoredAttempt& attempt,
+                             const std::string& tensor, Sections& sections) {
+  HP_ASSIGN_OR_RETURN(const std::vector<Graph> graphs, reader.Graphs(attempt));
+  const Node* producer = nullptr;
+  std::set<std::string> consumers;
+  for (const Graph& graph : graphs) {
+    for (const Node& node : graph.nodes) {
+      if (node.name == WithoutSlot(tensor)) producer = &node;
+      if (std::ranges::count(node.inputs, tensor) > 0)
+        consumers.insert(node.op.ends_with("Retval") ? "the step's result"
+                                                     : fmt::format("{} ({})", node.name, node.op));
+    }
+  }
+  if (producer != nullptr) {
+    sections.Add("Op", {Printable(producer->op)});
+    if (!producer->inputs.empty())
+      sections.Add("Inputs", {Abridged(producer->inputs, kMostNeighbours, Printable)});
+  }
+  if (!consumers.empty())
+    sections.Add("Consumers", {Abridged(std::vector(consumers.begin(), consumers.end()),
+                                        kMostNeighbours, Printable)});
+  HP_ASSIGN_OR_RETURN(const auto source,
+                      analysis::FindSourceLine(reader, attempt, std::string(WithoutSlot(tensor))));
+  if (source) sections.Add("Source", SourceLines(*source));
+  return absl::OkStatus();
+}
+
+// The last steps, and those around the first in which the tensor's non-finite kinds changed.
+void PrintRows(const std::vector<Record>& history, Terminal terminal) {
+  const auto change = std::ranges::adjacent_find(
+      history, std::not_equal_to(),
+      [](const Record& record) { return NonFiniteKinds(record.summary); });
+  fmt::print(terminal.out, "\n{:>10}  {}  type\n", "step", SummaryHeader());
+  bool printed = true;
+  for (auto record = history.begin(); record != history.end(); ++record) {
+    const bool wanted = history.end() - record <= int64_t{kRows} ||
+                        (change != history.end() && std::abs(record - change) <= 3);
+    if (!wanted && printed) fmt::print(terminal.out, "{:>10}\n", "...");
+    printed = wanted;
+    if (!wanted) continue;
+    const std::string counts = NonFiniteCounts(record->summary);
+    fmt::print(terminal.out, "{:>10}  {}  {}{}\n", record->step,
+               SummaryColumns(record->summary, terminal.colour), TypeAndShape(*record),
+               counts.empty() ? "" : fmt::format("  ({})", counts));
+  }
+}
+
+}  // namespace
+
+absl::Status ShowTensor(const ShowOptions& options, Terminal terminal) {
+  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(options.logdir));
+  HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> all, reader.Attempts());
+  HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> attempts,
+                      AttemptsOfRun(all, options.run));
+  HP_ASSIGN_OR_RETURN(const std::vector<std::string> names, reader.TensorNames(attempts[0].run));
+  HP_ASSIGN_OR_RETURN(const std::string tensor, Resolve(names, options.tensor));
+
+  for (const store::StoredAttempt& attempt : analysis::LatestAttempts(attempts)) {
+    if (options.rank && attempt.rank != options.rank) continue;
+    HP_ASSIGN_OR_RETURN(const std::vector<Record> history, History(reader, attempt, tensor));
+    if (history.empty()) continue;
+    Sections sections(terminal.colour);
+    sections.Add("Tensor", {fmt::format("{} ({}) of run {}, rank {}, attempt {}", Printable(tensor),
+                                        Name(history.back().role), Printable(attempt.run),
+                                        attempt.rank, attempt.number)});
+    HP_RETURN_IF_ERROR(AddPlaceInGraph(reader, attempt, tensor, sections));
+    sections.Add("Magnitude", {fmt::format("{}  steps {} to {}", Sparkline(Condensed(history)),
+                                           history.front().step, history.back().step)});
+    terminal.out << sections.text();
+    PrintRows(history, terminal);
+    return absl::OkStatus();
+  }
+  return absl::NotFoundError(
+      fmt::format("{:?} is not in the latest attempt of {}", tensor,
+                  options.rank ? fmt::format("rank {}", *options.rank) : "any rank"));
+}
+
+}  // namespace healthpill::cli

@@ -1,0 +1,24 @@
+// `healthpill show`
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "service/cli/terminal.h"
+
+namespace healthpill::cli {
+
+struct ShowOptions {
+  std::filesystem::path logdir;
+  std::string tensor;
+  std::string run;              // Empty for the latest.
+  std::optional<int64_t> rank;  // Nothing for the lowest that has the tensor.
+};
+
+// One tensor's place in the graph, its source line and its history, in a rank's latest attempt.
+absl::Status ShowTensor(const ShowOptions& options, Terminal terminal);
+
+}  // namespace healthpill::cli
