@@ -12,13 +12,21 @@ namespace {
 // A step that has not ended after this many more never will: its server was killed.
 constexpr size_t kStepsUntilAbandoned = 8;
 
+// Bad gradients that are absorbed stay suspect for this many steps. They may be skipped steps that
+// --every makes hard to tell, and if they became usual, the scale's collapse would go unseen.
+constexpr int64_t kStepsUntilGradientsAreUsual = 64;
+
+bool Trains(const Dataflow& flow) {
+  return std::ranges::any_of(flow.graph().nodes, [](const Node& node) {
+    return IsOptimizerUpdate(node) || node.op.starts_with("AssignSub");
+  });
+}
+
 // Nothing if no weight was seen in both.
 std::optional<bool> WeightsAreUnchanged(const Snapshot& a, const Snapshot& b) {
   std::optional<bool> unchanged;
   for (const Record& weight : a.records()) {
-    const auto* pill = std::get_if<Pill>(&weight.summary);
-    // Scalars are counters, rates and the loss scale itself.
-    if (weight.role != Role::kWeight || pill == nullptr || pill->count < 2) continue;
+    if (!IsParameter(weight)) continue;
     const Record* other = b.Nearest(weight.tensor, weight.order + 1);
     if (other == nullptr) continue;
     if (!IsUnchanged(weight, *other)) return false;
@@ -79,10 +87,24 @@ absl::Status Detector::ListSteps() {
   const int64_t first = visited_ < steps_.size() ? steps_[visited_].number
                         : steps_.empty()         ? std::numeric_limits<int64_t>::min()
                                                  : steps_.back().number + 1;
-  HP_ASSIGN_OR_RETURN(const std::vector<store::StoredStep> fresh, reader_.Steps(attempt_, first));
+  HP_ASSIGN_OR_RETURN(std::vector<store::StoredStep> fresh, reader_.Steps(attempt_, first));
   steps_.resize(visited_);
-  steps_.insert(steps_.end(), fresh.begin(), fresh.end());
+  for (store::StoredStep& step : fresh) {
+    HP_RETURN_IF_ERROR(FlowOf(step).status());
+    step.iteration = TrainingIteration(step);
+    steps_.push_back(step);
+  }
   return absl::OkStatus();
+}
+
+// TensorFlow counts the runs of each set of fetches apart, and a chief now and then trains with a
+// summary among them. Only the sum over all graphs that train agrees between ranks.
+int64_t Detector::TrainingIteration(const Step& step) {
+  if (const auto graph = step.graph ? training_runs_.find(*step.graph) : training_runs_.end();
+      graph != training_runs_.end()) {
+    all_training_runs_ += step.iteration + 1 - std::exchange(graph->second, step.iteration + 1);
+  }
+  return all_training_runs_ > 0 ? all_training_runs_ - 1 : step.iteration;
 }
 
 absl::Status Detector::Visit(size_t index) {
@@ -93,24 +115,37 @@ absl::Status Detector::Visit(size_t index) {
   if (failure_) return absl::OkStatus();
 
   HP_ASSIGN_OR_RETURN(const bool skipped, WasSkipped(now, index));
+  NoteAbsorbed(now, skipped);
+  if (skipped) NoteSkipped(std::move(now), index);
+  return absl::OkStatus();
+}
+
+void Detector::NoteAbsorbed(const Snapshot& now, bool skipped) {
+  if (!skipped && FirstBadGradient(now) != nullptr) ++steps_with_absorbed_gradients_;
   for (const Record& record : now.records()) {
     const Kinds kinds = NonFiniteKinds(record.summary);
     // Next time such gradients may be applied, so they do not become usual.
     if (kinds == 0 || (skipped && IsGradient(record.role))) continue;
-    if (usual_.Of(record) == 0) expected_.push_back(record);
-    usual_.Add(record, kinds);
+    if (expected_names_.insert(record.tensor).second) expected_.push_back(record);
+    if (!IsGradient(record.role) || steps_with_absorbed_gradients_ > kStepsUntilGradientsAreUsual)
+      usual_.Add(record, kinds);
   }
-  if (!skipped) return absl::OkStatus();
+}
 
-  if (!streak_ || Neighbour(index, -1) != streak_->last) streak_ = {.first = index};
-  streak_->last = index;
+void Detector::NoteSkipped(Snapshot now, size_t index) {
+  const std::optional<int64_t> graph = steps_[index].graph;
+  auto streak = streaks_.find(graph);
+  if (streak == streaks_.end() || Neighbour(index, -1) != streak->second.last) {
+    streak = streaks_.insert_or_assign(graph, Streak{std::move(now)}).first;
+  }
+  streak->second.last = index;
   skipped_steps_.push_back(steps_[index].number);
-  if (++streak_->length <= kMostSkippedInARow) return absl::OkStatus();
-  skipped_steps_.resize(skipped_steps_.size() - streak_->length);
-  HP_ASSIGN_OR_RETURN(Snapshot first, Load(streak_->first));
+  if (++streak->second.length <= kMostSkippedInARow) return;
+
+  Snapshot& first = streak->second.first;
+  std::erase_if(skipped_steps_, [&](int64_t step) { return step >= first.step().number; });
   const Record* origin = FirstBadGradient(first);
   failure_.emplace(Failure{std::move(first), {origin}});
-  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> Detector::HasNewKinds(const store::StoredStep& step) {
@@ -153,10 +188,12 @@ absl::StatusOr<bool> Detector::WasSkipped(const Snapshot& now, size_t index) {
 absl::StatusOr<std::shared_ptr<const Dataflow>> Detector::FlowOf(const Step& step) {
   if (!step.graph) return nullptr;
   if (!flows_.contains(*step.graph)) {
-    HP_ASSIGN_OR_RETURN(std::vector<Graph> graphs, reader_.Graphs(attempt_));
+    HP_ASSIGN_OR_RETURN(std::vector<Graph> graphs,
+                        reader_.Graphs(attempt_, flows_.empty() ? 0 : flows_.rbegin()->first + 1));
     for (Graph& graph : graphs) {
-      std::shared_ptr<const Dataflow>& flow = flows_[graph.number];
-      if (!flow) flow = std::make_shared<Dataflow>(std::move(graph));
+      const auto flow = std::make_shared<const Dataflow>(std::move(graph));
+      flows_[flow->graph().number] = flow;
+      if (Trains(*flow)) training_runs_[flow->graph().number] = 0;
     }
   }
   return flows_[*step.graph];

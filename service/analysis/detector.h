@@ -5,6 +5,8 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -44,6 +46,7 @@ class Detector {
   absl::StatusOr<Snapshot> Load(size_t index);
 
   const store::StoredAttempt& attempt() const { return attempt_; }
+  // Their iterations count the training steps of all graphs.
   const std::vector<store::StoredStep>& steps() const { return steps_; }
   const std::optional<Failure>& failure() const { return failure_; }
 
@@ -55,7 +58,10 @@ class Detector {
 
  private:
   absl::Status ListSteps();
+  int64_t TrainingIteration(const Step& step);
   absl::Status Visit(size_t index);
+  void NoteAbsorbed(const Snapshot& now, bool skipped);
+  void NoteSkipped(Snapshot now, size_t index);
   absl::StatusOr<bool> HasNewKinds(const store::StoredStep& step);
   absl::StatusOr<std::optional<Failure>> Judge(Snapshot& now, size_t index);
   absl::StatusOr<bool> WasSkipped(const Snapshot& now, size_t index);
@@ -68,6 +74,8 @@ class Detector {
   const store::StoredAttempt attempt_;
   const NamePattern watch_;
   std::map<int64_t, std::shared_ptr<const Dataflow>> flows_;
+  std::map<int64_t, int64_t> training_runs_;  // So far, of each graph that trains.
+  int64_t all_training_runs_ = 0;
 
   std::vector<store::StoredStep> steps_;
   size_t visited_ = 0;
@@ -75,14 +83,16 @@ class Detector {
   std::optional<Failure> failure_;
   std::vector<int64_t> skipped_steps_;
   std::vector<Record> expected_;
+  std::set<std::string> expected_names_;
+  int64_t steps_with_absorbed_gradients_ = 0;
 
-  // The latest run of skipped steps, by their indexes.
+  // Skipped steps in a row.
   struct Streak {
-    size_t first;
-    size_t last;
-    int64_t length;
+    Snapshot first;
+    size_t last = 0;  // Its index.
+    int64_t length = 0;
   };
-  std::optional<Streak> streak_;
+  std::map<std::optional<int64_t>, Streak> streaks_;  // The latest of each graph.
 };
 
 }  // namespace healthpill::analysis

@@ -197,15 +197,22 @@ absl::Status NoteRank(store::Reader& reader, Detector& detector, std::optional<i
 absl::Status NoteFailedAttempts(store::Reader& reader,
                                 const std::vector<store::StoredAttempt>& attempts,
                                 Diagnosis& diagnosis) {
-  for (size_t i = 0;
-       i + 1 < attempts.size() && diagnosis.failed_attempts.size() < kMostFailedAttempts; ++i) {
-    if (attempts[i + 1].rank != attempts[i].rank) continue;
-    Detector detector(reader, attempts[i]);
+  const std::vector<store::StoredAttempt> latest = LatestAttempts(attempts);
+  for (const store::StoredAttempt& attempt : attempts) {
+    if (diagnosis.failed_attempts.size() == kMostFailedAttempts) break;
+    if (std::ranges::count(latest, attempt.id, &store::StoredAttempt::id) > 0) continue;
+    Detector detector(reader, attempt);
     HP_RETURN_IF_ERROR(detector.Advance(Detector::Extent::kAllSteps));
     if (detector.failure())
-      diagnosis.failed_attempts.push_back({attempts[i], *detector.failure()->origins[0]});
+      diagnosis.failed_attempts.push_back({attempt, *detector.failure()->origins[0]});
   }
   return absl::OkStatus();
+}
+
+// Handles, strings and the scalar that marks the steps do not.
+bool TellsOfHealth(const Record& tensor) {
+  return !tensor.dtype || (IsNumeric(*tensor.dtype) &&
+                           (IsFloating(*tensor.dtype) || WithoutSlot(tensor.tensor) != "step"));
 }
 
 // After a failure all is broken, so warnings stop short of it.
@@ -230,6 +237,13 @@ std::vector<store::StoredAttempt> LatestAttempts(
     if (!latest.empty() && latest.back().rank == attempt.rank) latest.pop_back();
     latest.push_back(attempt);
   }
+  // A job may restart on fewer ranks.
+  const auto newest = std::ranges::max_element(attempts, {}, [](const auto& attempt) {
+    return std::pair(attempt.number, -attempt.first_write_us);
+  });
+  std::erase_if(latest, [&](const auto& attempt) {
+    return attempt.number < newest->number && attempt.last_write_us < newest->first_write_us;
+  });
   return latest;
 }
 
@@ -253,7 +267,8 @@ absl::StatusOr<Diagnosis> Diagnose(store::Reader& reader,
     }
     HP_RETURN_IF_ERROR(NoteRank(reader, rank.detector, step, diagnosis));
   }
-  if (diagnosis.records == 0) return diagnosis;
+  HP_ASSIGN_OR_RETURN(const std::vector<Record> tensors, reader.Tensors(diagnosis.run));
+  if (diagnosis.records == 0 || std::ranges::none_of(tensors, TellsOfHealth)) return diagnosis;
 
   diagnosis.verdict = Verdict::kHealthy;
   if (const std::vector<Suspect> suspects = Suspects(ranks); !suspects.empty())
@@ -261,7 +276,9 @@ absl::StatusOr<Diagnosis> Diagnose(store::Reader& reader,
   std::vector<RankSteps> to_warn_of;
   for (const Rank& rank : ranks)
     to_warn_of.push_back(StepsToWarnOf(rank.detector, diagnosis, step));
-  HP_ASSIGN_OR_RETURN(diagnosis.warnings, FindWarnings(reader, to_warn_of));
+  HP_ASSIGN_OR_RETURN(Findings findings, FindWarnings(reader, to_warn_of));
+  diagnosis.warnings = std::move(findings.warnings);
+  diagnosis.ranks_without_trends = findings.ranks_without_trends;
   return diagnosis;
 }
 

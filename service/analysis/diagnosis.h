@@ -53,9 +53,11 @@ struct Diagnosis {
   std::vector<FailedAttempt> failed_attempts;
   std::vector<UnfinishedStep> unfinished;
   std::vector<Warning> warnings;
+  int64_t ranks_without_trends = 0;  // See Findings.
 };
 
-// The last of each rank, from one run's attempts in the reader's order.
+// The last of each rank that took part in the latest restart, from one run's attempts in the
+// reader's order.
 std::vector<store::StoredAttempt> LatestAttempts(const std::vector<store::StoredAttempt>& attempts);
 
 // Of the latest attempt of each rank. `attempts` are all those of one run. With a `step`, the

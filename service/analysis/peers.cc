@@ -6,7 +6,6 @@
 #include <cmath>
 #include <map>
 
-#include "absl/strings/match.h"
 #include "service/analysis/snapshot.h"
 #include "service/analysis/trends.h"
 #include "service/store/schema.h"
@@ -117,10 +116,7 @@ std::vector<Warning> DriftingReplicas(const std::vector<RankWindows>& ranks) {
   const auto at_first = AcrossRanks(ranks, &RankWindows::first);
   std::vector<Warning> warnings;
   for (const auto& [key, iterations] : AcrossRanks(ranks, &RankWindows::recent)) {
-    // Batch normalization keeps its statistics apart on each rank.
-    const bool is_local =
-        absl::StrContains(key.first, "moving_") || absl::StrContains(key.first, "running_");
-    if (key.second != Role::kWeight || is_local || !at_first.contains(key)) continue;
+    if (!at_first.contains(key)) continue;
     // Shards and separately initialized weights never agreed.
     const std::vector<Replica>& began = at_first.at(key).begin()->second;
     if (began.size() < 2 || !std::ranges::all_of(began, [&](const Replica& replica) {
@@ -132,8 +128,7 @@ std::vector<Warning> DriftingReplicas(const std::vector<RankWindows>& ranks) {
         iterations.rbegin(), iterations.rend(),
         [](const auto& a, const auto& b) { return a.second.size() < b.second.size(); });
     const auto unfit = [](const Replica& replica) {
-      return HasNonFinite(replica.record->summary) ||
-             std::get<Pill>(replica.record->summary).count < 2;
+      return HasNonFinite(replica.record->summary) || !IsParameter(*replica.record);
     };
     if (std::ranges::any_of(fullest->second, unfit)) continue;
     for (const Replica& replica : Dissenters(fullest->second)) {

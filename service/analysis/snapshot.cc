@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "absl/strings/match.h"
+
 namespace healthpill::analysis {
 
 Kinds Usual::Of(const Record& tensor) const {
@@ -54,12 +56,19 @@ const Node* Snapshot::NodeOf(const Record& record) const {
   return flow() != nullptr ? flow()->Producer(record.tensor) : nullptr;
 }
 
+bool IsParameter(const Record& record) {
+  const auto* pill = std::get_if<Pill>(&record.summary);
+  const bool is_statistic =
+      absl::StrContains(record.tensor, "moving_") || absl::StrContains(record.tensor, "running_");
+  return record.role == Role::kWeight && pill != nullptr && pill->count > 1 && !is_statistic;
+}
+
 bool IsUnchanged(const Record& a, const Record& b) {
   const auto* first = std::get_if<Pill>(&a.summary);
   const auto* second = std::get_if<Pill>(&b.summary);
   if (first == nullptr || second == nullptr) return false;
   // The moments' last digits depend on where the stream cut the tensor, and on the backend.
-  const double slack = 1e-12 * (std::abs(first->mean) + std::sqrt(first->variance));
+  const double slack = 2e-6 * (std::abs(first->mean) + std::sqrt(first->variance));
   const bool same_mean = first->finite() == 0 || std::abs(first->mean - second->mean) <= slack;
   return first->negative == second->negative && first->positive == second->positive &&
          first->min == second->min && first->max == second->max && same_mean;

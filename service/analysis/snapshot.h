@@ -73,6 +73,10 @@ inline bool IsGradient(Role role) {
 }
 inline bool IsState(Role role) { return role == Role::kWeight || role == Role::kOptimizer; }
 
+// A weight that the optimizer moves: not a scalar such as a rate or the loss scale, nor the
+// statistics of batch normalization, which each rank keeps by itself on every step.
+bool IsParameter(const Record& record);
+
 // Whether two sightings of a tensor have the same pill, and so almost surely the same values.
 bool IsUnchanged(const Record& a, const Record& b);
 

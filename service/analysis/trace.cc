@@ -58,18 +58,45 @@ Records NewlyBadInputs(const Snapshot& now, const Node& node) {
   return found;
 }
 
-// Only an op's direct inputs count: a tensor in between that is not watched may absorb the damage.
+// Whether a node's output is handed on through tensors that are not watched, which may just as well
+// have absorbed the damage. A branch may not have been taken, and a shape has no values.
+bool MayBeHandedOnUnseen(const Snapshot& now, const Node& node) {
+  std::unordered_set<const Node*> visited;
+  std::vector<const Node*> pending = now.flow()->Consumers(node);
+  while (!pending.empty()) {
+    const Node* next = pending.back();
+    pending.pop_back();
+    if (next->op.ends_with("Switch") || next->op.starts_with("Shape") ||
+        now.coverage().Sees(next->name + ":0") || !visited.insert(next).second)
+      continue;
+    for (const Node* consumer : now.flow()->Consumers(*next)) {
+      if (HandsOn(now, *consumer)) return true;
+      pending.push_back(consumer);
+    }
+  }
+  return false;
+}
+
 bool IsSink(const Snapshot& now, const Record& record) {
-  const Node* node = now.NodeOf(record);
-  const Node* variable = now.flow()->VariableBehind(node);
-  const auto is_updated = [&](const Node* consumer) { return IsOptimizerUpdate(*consumer); };
   if (IsState(record.role) && !now.is_first()) return true;
-  if (variable != nullptr) return std::ranges::any_of(now.flow()->Consumers(*variable), is_updated);
+  const Node* node = now.NodeOf(record);
   if (node == nullptr) return IsLoss(record);
-  if (IsLoss(record) || IsOptimizerUpdate(*node)) return true;
-  return std::ranges::any_of(now.flow()->Consumers(*node), [&](const Node* consumer) {
+  if (const Node* variable = now.flow()->VariableBehind(node)) {
+    return std::ranges::any_of(now.flow()->Consumers(*variable),
+                               [](const Node* consumer) { return IsOptimizerUpdate(*consumer); });
+  }
+  const std::vector<const Node*>& consumers = now.flow()->Consumers(*node);
+  const auto hands_on = [&](const Node* consumer) {
     return HandsOn(now, *consumer) && std::ranges::count(consumer->inputs, record.tensor) > 0;
-  });
+  };
+  // A term of the loss that goes on into another activation is judged by that one.
+  const auto computes_on = [&](const Node* consumer) {
+    const Record* output = now.Nearest(consumer->name + ":0", record.order);
+    return output != nullptr && output->role == Role::kActivation;
+  };
+  if (IsOptimizerUpdate(*node) || std::ranges::any_of(consumers, hands_on)) return true;
+  if (IsLoss(record) && std::ranges::none_of(consumers, computes_on)) return true;
+  return NonFiniteKinds(record.summary) != kNegInf && MayBeHandedOnUnseen(now, *node);
 }
 
 // A newly bad tensor on the way back from a sink.
@@ -83,9 +110,13 @@ std::vector<Damage> Causes(const Snapshot& now, Damage damage) {
   const Node* node = now.NodeOf(*damage.record);
   if (node == nullptr) return {};
   Records inputs = NewlyBadInputs(now, *node);
-  // A loop's back edge brings damage from later on. A Merge is sent before its input may be.
-  if (node->op != "Merge")
-    std::erase_if(inputs, [&](const Record* input) { return !Earlier(input, damage.record); });
+  // A loop's back edge brings damage from later on. But TensorFlow does not wait for the tensors
+  // that enter or go round a loop to be sent, so those may arrive after what they fed.
+  std::erase_if(inputs, [&](const Record* input) {
+    const Node* producer = now.NodeOf(*input);
+    return !Earlier(input, damage.record) && node->op != "Merge" &&
+           !(producer != nullptr && producer->op.ends_with("Enter"));
+  });
 
   // A mask may make its first appearance in the very step that fails. It is not to blame beside
   // something worse, nor on a first step for a row that it masks fully.
@@ -122,12 +153,17 @@ const Record* ReachedWithinStep(const Snapshot& now) {
 }
 
 const Record* ReachedInNextStep(const Snapshot& now, const Record& origin, const Snapshot& next) {
+  // A gradient can do harm only through state, so where that is watched, nothing else counts.
+  const bool only_state =
+      IsGradient(origin.role) && std::ranges::any_of(next.records(), [](const Record& record) {
+        return IsState(record.role);
+      });
   for (const Record* bad : next.newly_bad()) {
     if (IsGradient(bad->role) || now.NewlyBad(bad->tensor) != nullptr) continue;
     if (IsState(bad->role)) return bad;
     // All that a first step holds is new, constants too. A later fault further on is not their
     // doing.
-    if (!now.is_first() || Earlier(bad, &origin)) return bad;
+    if (!only_state && (!now.is_first() || Earlier(bad, &origin))) return bad;
   }
   return nullptr;
 }

@@ -99,13 +99,12 @@ std::optional<std::string> VanishedGradient(const History& history, const Record
 // A weight that never changed is frozen on purpose.
 std::optional<std::string> FrozenWeight(const History& history, const Record* first) {
   const Record& last = history.back().record;
-  if (last.role != Role::kWeight) return std::nullopt;
+  if (!IsParameter(last)) return std::nullopt;
   const size_t still =
       Streak(history, [&](const Record& record) { return IsUnchanged(record, last); });
   const bool once_changed =
       still < history.size() || (first != nullptr && !IsUnchanged(*first, last));
-  if (still < kFewestForStillness || !once_changed || std::get<Pill>(last.summary).count < 2)
-    return std::nullopt;
+  if (still < kFewestForStillness || !once_changed) return std::nullopt;
   return fmt::format("has not changed since step {}{}", history[history.size() - still].record.step,
                      still == history.size() ? " or before" : "");
 }

@@ -75,7 +75,8 @@ absl::StatusOr<std::vector<Warning>> SpikesAgainstHistory(store::Reader& reader,
   }
   std::vector<Warning> warnings;
   for (auto& [key, group] : groups) {
-    if (warnings.size() == kMostSpikes) break;
+    if (warnings.size() == kMostSpikes)
+      warnings.erase(warnings.begin() + 1);  // The first and the latest stay.
     warnings.push_back(std::move(group.begin()->second));
     warnings.back().others = std::ssize(group) - 1;
   }
@@ -96,16 +97,17 @@ absl::StatusOr<RankWindows> LoadRank(store::Reader& reader, const RankSteps& ran
 
 }  // namespace
 
-absl::StatusOr<std::vector<Warning>> FindWarnings(store::Reader& reader,
-                                                  const std::vector<RankSteps>& ranks) {
+absl::StatusOr<Findings> FindWarnings(store::Reader& reader, const std::vector<RankSteps>& ranks) {
   std::vector<RankWindows> loaded;
   std::vector<Warning> growing;
   std::vector<Warning> vanished;
   std::vector<Warning> frozen;
   int64_t budget = kRecordBudget;
+  int64_t ranks_without_trends = 0;
   for (const RankSteps& steps : ranks) {
     if (steps.training.empty()) continue;
     if (budget <= 0) {
+      ++ranks_without_trends;
       loaded.push_back({&steps, {}, {}, loaded.back().weight_shapes});
       continue;
     }
@@ -134,13 +136,20 @@ absl::StatusOr<std::vector<Warning>> FindWarnings(store::Reader& reader,
   }
 
   HP_ASSIGN_OR_RETURN(std::vector<Warning> warnings, SpikesAgainstHistory(reader, loaded));
-  if (warnings.empty()) AddFirst(SpikesAgainstPeers(loaded), warnings);
+  std::vector<Warning> against_peers = SpikesAgainstPeers(loaded);
+  std::erase_if(against_peers, [&](const Warning& spike) {
+    return std::ranges::any_of(warnings, [&](const Warning& known) {
+      return known.rank == spike.rank && known.step <= spike.step &&
+             (known.step == spike.step || known.tensor == spike.tensor);
+    });
+  });
+  AddFirst(std::move(against_peers), warnings);
   AddFirst(std::move(growing), warnings);
   AddFirst(SilentRanks(ranks), warnings);
   AddFirst(std::move(vanished), warnings);
   AddFirst(std::move(frozen), warnings);
   AddFirst(DriftingReplicas(loaded), warnings);
-  return warnings;
+  return Findings{std::move(warnings), ranks_without_trends};
 }
 
 }  // namespace healthpill::analysis

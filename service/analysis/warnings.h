@@ -28,8 +28,13 @@ struct RankSteps {
   std::vector<int64_t> skipped_steps;
 };
 
+struct Findings {
+  std::vector<Warning> warnings;
+  // The last ranks, which were checked only for silence and for spikes against their own history.
+  int64_t ranks_without_trends = 0;
+};
+
 // Reads a bounded number of records, however long the run.
-absl::StatusOr<std::vector<Warning>> FindWarnings(store::Reader& reader,
-                                                  const std::vector<RankSteps>& ranks);
+absl::StatusOr<Findings> FindWarnings(store::Reader& reader, const std::vector<RankSteps>& ranks);
 
 }  // namespace healthpill::analysis

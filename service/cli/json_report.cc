@@ -76,6 +76,7 @@ std::string JsonReport(const analysis::Diagnosis& diagnosis) {
             {"step", warning.step},    {"tensor", TextOrNull(warning.tensor)},
             {"message", warning.what}, {"others", warning.others}};
   });
+  json["ranks_without_trends"] = diagnosis.ranks_without_trends;
   json["expected"] = List(diagnosis.expected, Sighting);
   json["skipped_steps"] = diagnosis.skipped_steps;
   json["failed_attempts"] =

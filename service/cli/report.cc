@@ -42,7 +42,7 @@ Lines LikelyCauses() {
   return {"the trainer has another address or port, or has not run a step yet",
           "it sends through a TensorBoard wrapper or hook, to an address with a path",
           "its debug ops were pruned, or compiled away by XLA (jit_compile)",
-          "--watch matches no tensor, or --every passed over all the steps",
+          "--watch matches no tensor that holds numbers, or --every passed over all the steps",
           "--logdir, --run or --step is not the one that you mean; see `healthpill runs`"};
 }
 
@@ -174,6 +174,11 @@ Lines NoteLines(const Diagnosis& diagnosis) {
   for (const auto& [attempt, origin] : diagnosis.failed_attempts) {
     lines.push_back(fmt::format("an earlier attempt ({}) of rank {} went wrong at step {}, in {}",
                                 attempt.number, attempt.rank, origin.step, NameOf(origin)));
+  }
+  if (diagnosis.ranks_without_trends > 0) {
+    lines.push_back(fmt::format(
+        "the last {} had no check for growth, stillness or drift, which would take too long",
+        Counted(diagnosis.ranks_without_trends, "rank")));
   }
   if (diagnosis.rejects > 0)
     lines.push_back(fmt::format("{} got no record; `healthpill runs` says why",

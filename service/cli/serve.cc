@@ -118,6 +118,7 @@ absl::Status Serve(const ServeOptions& options, std::ostream& out) {
   sigaddset(&stop_signals, SIGTERM);
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   // A closed terminal or pipe must not take the server, and so the trainer's step, with it.
+  std::signal(SIGHUP, SIG_IGN);
   std::signal(SIGPIPE, SIG_IGN);
 
   HP_ASSIGN_OR_RETURN(const std::unique_ptr<Service> service, Service::Start(options));

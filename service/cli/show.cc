@@ -25,9 +25,10 @@ constexpr size_t kRows = 12;
 constexpr size_t kMostNeighbours = 8;
 
 // The name as it is stored, from one that may lack its slot or differ in case.
-absl::StatusOr<std::string> Resolve(const std::vector<std::string>& names,
-                                    const std::string& typed) {
-  if (std::ranges::count(names, typed) > 0) return typed;
+absl::StatusOr<std::string> Resolve(const std::vector<Record>& tensors, const std::string& typed) {
+  std::set<std::string> names;
+  for (const Record& tensor : tensors) names.insert(tensor.tensor);
+  if (names.contains(typed)) return typed;
   const auto lower = [](std::string_view text) { return absl::AsciiStrToLower(std::string(text)); };
   const std::string wanted = lower(std::string(absl::StripAsciiWhitespace(typed)));
   std::vector<std::string> same;
@@ -125,8 +126,8 @@ absl::Status ShowTensor(const ShowOptions& options, Terminal terminal) {
   HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> all, reader.Attempts());
   HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> attempts,
                       AttemptsOfRun(all, options.run));
-  HP_ASSIGN_OR_RETURN(const std::vector<std::string> names, reader.TensorNames(attempts[0].run));
-  HP_ASSIGN_OR_RETURN(const std::string tensor, Resolve(names, options.tensor));
+  HP_ASSIGN_OR_RETURN(const std::vector<Record> tensors, reader.Tensors(attempts[0].run));
+  HP_ASSIGN_OR_RETURN(const std::string tensor, Resolve(tensors, options.tensor));
 
   for (const store::StoredAttempt& attempt : analysis::LatestAttempts(attempts)) {
     if (options.rank && attempt.rank != options.rank) continue;

@@ -111,8 +111,9 @@ int64_t Inserter::AttemptId(const Attempt& attempt) {
   int64_t& id = attempt_ids_[&attempt];
   if (id == 0) {
     id = database_.Int(
-        "INSERT INTO attempts (run, rank, attempt, sender, named, every, watch, last_write_us) "
-        "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) "
+        "INSERT INTO attempts (run, rank, attempt, sender, named, every, watch, first_write_us, "
+        "last_write_us) "
+        "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8)  "
         "ON CONFLICT DO UPDATE SET every = ?6, watch = ?7, last_write_us = ?8 RETURNING id",
         attempt.run, attempt.rank, attempt.number, attempt.sender, attempt.named, attempt.every,
         attempt.watch, NowInMicroseconds());

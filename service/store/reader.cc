@@ -43,11 +43,13 @@ absl::StatusOr<Reader> Reader::Open(const std::filesystem::path& logdir) {
 absl::StatusOr<std::vector<StoredAttempt>> Reader::Attempts() {
   std::vector<StoredAttempt> attempts;
   database_.ForEach(
-      "SELECT run, rank, attempt, sender, named, every, watch, id, last_write_us FROM attempts "
+      "SELECT run, rank, attempt, sender, named, every, watch, id, first_write_us, last_write_us "
+      "FROM attempts "
       "ORDER BY run, rank, attempt",
       [&](Row row) {
         attempts.push_back(
             {{row.Text(), row.Int(), row.Int(), row.Text(), row.Int() != 0, row.Int(), row.Text()},
+             row.Int(),
              row.Int(),
              row.Int()});
       });
@@ -134,19 +136,19 @@ absl::StatusOr<std::vector<Leap>> Reader::Leaps(const StoredAttempt& attempt) {
   return database_.Checked(std::move(leaps));
 }
 
-absl::StatusOr<std::vector<std::string>> Reader::TensorNames(const std::string& run) {
-  std::vector<std::string> names;
+absl::StatusOr<std::vector<Record>> Reader::Tensors(const std::string& run) {
+  std::vector<Record> tensors;
   database_.ForEach(
-      "SELECT DISTINCT name FROM tensors WHERE run = ?",
-      [&](Row row) { names.push_back(row.Text()); }, run);
-  return database_.Checked(std::move(names));
+      "SELECT id FROM tensors WHERE run = ?",
+      [&](Row row) { tensors.push_back(TensorById(row.Int())); }, run);
+  return database_.Checked(std::move(tensors));
 }
 
-absl::StatusOr<std::vector<Graph>> Reader::Graphs(const StoredAttempt& attempt) {
+absl::StatusOr<std::vector<Graph>> Reader::Graphs(const StoredAttempt& attempt, int64_t first) {
   std::vector<Graph> graphs;
   database_.ForEach(
-      "SELECT graph, signature FROM graphs WHERE attempt_id = ? ORDER BY graph",
-      [&](Row row) { graphs.push_back({row.Int(), row.Text()}); }, attempt.id);
+      "SELECT graph, signature FROM graphs WHERE attempt_id = ? AND graph >= ? ORDER BY graph",
+      [&](Row row) { graphs.push_back({row.Int(), row.Text()}); }, attempt.id, first);
   for (Graph& graph : graphs) {
     database_.ForEach(
         "SELECT name, op, inputs, watched, gates FROM nodes WHERE attempt_id = ? AND graph = ?",

@@ -20,7 +20,9 @@ namespace healthpill::store {
 
 struct StoredAttempt : Attempt {
   int64_t id = 0;
-  int64_t last_write_us = 0;  // On the server's clock.
+  // On the server's clock.
+  int64_t first_write_us = 0;
+  int64_t last_write_us = 0;
 };
 
 struct StoredStep : Step {
@@ -82,9 +84,10 @@ class Reader {
   absl::StatusOr<std::vector<BadRecord>> BadRecords(const StoredAttempt& attempt, int64_t step);
   absl::StatusOr<std::vector<Leap>> Leaps(const StoredAttempt& attempt);
 
-  absl::StatusOr<std::vector<std::string>> TensorNames(const std::string& run);
+  // With only device, name, role and dtype.
+  absl::StatusOr<std::vector<Record>> Tensors(const std::string& run);
 
-  absl::StatusOr<std::vector<Graph>> Graphs(const StoredAttempt& attempt);
+  absl::StatusOr<std::vector<Graph>> Graphs(const StoredAttempt& attempt, int64_t first = 0);
 
   // Empty if the trainer sent none.
   absl::StatusOr<std::vector<Frame>> Frames(const StoredAttempt& attempt, const std::string& node);

@@ -17,7 +17,7 @@ CREATE TABLE attempts (
   id INTEGER PRIMARY KEY,
   run TEXT NOT NULL, rank INTEGER NOT NULL, attempt INTEGER NOT NULL,
   sender TEXT NOT NULL, named INTEGER NOT NULL, every INTEGER NOT NULL, watch TEXT NOT NULL,
-  last_write_us INTEGER NOT NULL DEFAULT 0,
+  first_write_us INTEGER NOT NULL, last_write_us INTEGER NOT NULL,
   UNIQUE (run, rank, attempt));
 
 CREATE TABLE steps (

@@ -82,6 +82,7 @@ Trainer& Roster::Claim(const Sender& sender, int64_t step, bool brings_graph) {
         std::find_if(seat.trainers.begin(), seat.trainers.end(),
                      [&](const auto& old) { return !seat.claimed.contains(old.get()); }));
   }
+  if (!seat.shared) WarnOfRival(sender, *trainer);
   StoreHeld(seat, *trainer);
   return *trainer;
 }
@@ -95,6 +96,14 @@ void Roster::Hold(const Sender& sender, std::vector<Entry> entries) {
   const std::scoped_lock lock(mutex_);
   std::vector<Entry>& held = SeatOf(sender).held;
   std::move(entries.begin(), entries.end(), std::back_inserter(held));
+}
+
+int64_t Roster::NextStep(const Sender& sender) {
+  const std::scoped_lock lock(mutex_);
+  const Seat& seat = SeatOf(sender);
+  return seat.trainers.empty()
+             ? 0
+             : std::clamp<int64_t>(seat.trainers.back()->last_step, -1, INT64_MAX - 1) + 1;
 }
 
 std::shared_ptr<const Attempt> Roster::LatestAttempt(const Sender& sender) {
@@ -166,6 +175,18 @@ Attempt Roster::Identify(const Sender& sender) const {
           .named = !run.empty(),
           .every = options_.every,
           .watch = options_.watch.text()};
+}
+
+// A trainer that goes on after a later attempt has begun was not restarted: two claim one rank.
+void Roster::WarnOfRival(const Sender& sender, Trainer& trainer) {
+  const Attempt& attempt = *trainer.attempt;
+  if (attempt.number + 1 == attempt_counts_[{attempt.run, attempt.rank}] ||
+      !trainer.warnings.insert("rival").second)
+    return;
+  spdlog::warn(
+      "{} and another trainer are both rank {} of run {:?}, and only the later one is diagnosed; "
+      "give each its own port with --ranks",
+      sender.host, attempt.rank, attempt.run);
 }
 
 void Roster::StoreHeld(Seat& seat, const Trainer& trainer) {

@@ -55,6 +55,9 @@ class Roster {
   // shows whether they are from a new process.
   void Hold(const Sender& sender, std::vector<Entry> entries);
 
+  // The lowest step that would continue the sender's newest trainer.
+  int64_t NextStep(const Sender& sender);
+
   // The sender's newest attempt, for what belongs to no step.
   std::shared_ptr<const Attempt> LatestAttempt(const Sender& sender);
 
@@ -82,6 +85,7 @@ class Roster {
   absl::Status Resume(Seat& seat);
   Trainer& AddTrainer(Seat& seat);
   Attempt Identify(const Sender& sender) const;
+  void WarnOfRival(const Sender& sender, Trainer& trainer);
   void StoreHeld(Seat& seat, const Trainer& trainer);
 
   const Options options_;

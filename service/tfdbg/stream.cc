@@ -120,6 +120,7 @@ std::string Stream::ReceiveMetadata(const Event& event) {
   const absl::StatusOr<StepMetadata> metadata = ParseStepMetadata(ToString(event.payload));
   if (!metadata.ok()) {
     Refuse("", metadata.status());
+    if (trainer_ == nullptr) step_source_ = StepSource::kMetadata;
     return "";
   }
   if (trainer_ == nullptr) sender_.path = metadata->grpc_path;
@@ -180,7 +181,12 @@ Stream::Unfinished Stream::BeginTensor(const Event& event, const ChunkMetadata& 
   absl::StatusOr<IncomingTensor> tensor =
       IncomingTensor::Begin(backend_.engine, event, metadata.device);
   if (!tensor.ok() || !IsStepScalar(*tensor)) {
-    if (trainer_ == nullptr) BeginStep({}, "");
+    if (trainer_ == nullptr) {
+      // A step whose metadata was malformed is at least not a restart.
+      BeginStep(
+          {.number = step_source_ == StepSource::kMetadata ? backend_.roster.NextStep(sender_) : 0},
+          "");
+    }
     if (step_source_ == StepSource::kRepeatedName &&
         !names_in_step_.insert(metadata.device + event.node_name).second) {
       BeginStep({.number = step_.number + 1, .iteration = step_.number + 1}, "");
@@ -247,9 +253,10 @@ void Stream::BeginStep(Step step, const std::string& signature) {
   trainer_->last_step = std::max(trainer_->last_step, step.number);
 
   if (!nodes.empty()) {
-    const auto known = trainer_->graphs.find(signature);
-    const int64_t number = known != trainer_->graphs.end() ? known->second->graph.number
-                                                           : std::ssize(trainer_->graphs);
+    // Even a signature that we know may be a new Session's, with another model behind it.
+    int64_t number = 0;
+    for (const auto& [other, known] : trainer_->graphs)
+      number = std::max(number, known->graph.number + 1);
     const auto& added = trainer_->graphs[signature] =
         std::make_shared<KnownGraph>(Graph{number, signature, std::move(nodes)});
     backend_.writer.Write(trainer_->attempt, added->graph);

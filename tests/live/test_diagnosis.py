@@ -157,12 +157,11 @@ def test_a_huge_gradient_that_breaks_adam(serve, use_resource):
     loss = tf.reduce_sum(x @ weight, name="linear_loss")
     train(server, [loss, tf.train.AdamOptimizer().minimize(loss)], x, [1] * 5 + [1e21] + [1] * 10)
     diagnosis = diagnose(server)
+    assert diagnosis["origin"]["why"] == "an optimizer update"
+    assert any(warning["tensor"].startswith("gradients/") for warning in diagnosis["warnings"])
     if use_resource:
         # The state of a resource variable never passes through a tensor that could be watched.
-        assert [warning["kind"] for warning in diagnosis["warnings"]][-2:] == [
-            "spike",
-            "frozen_weight",
-        ]
+        assert diagnosis["origin"]["role"] == "weight"
     else:
         assert (diagnosis["origin"]["role"], diagnosis["origin"]["tensor"]) == (
             "optimizer",
@@ -180,3 +179,17 @@ def test_a_step_that_dies_of_a_shape_error_shows_the_shapes(serve):
     (stuck,) = diagnose(server)["unfinished"][0]["stuck"]
     assert stuck["node"] == "product"
     assert [tensor["shape"] for tensor in stuck["inputs"]] == [[2, 3], [4, 5]]
+
+
+def test_a_chief_that_also_fetches_summaries_is_in_step_with_its_peers(serve):
+    server = serve("--ranks", "2")
+    x, weight, loss = regression()
+    step = tf.train.GradientDescentOptimizer(0.01).minimize(loss)
+    for rank, address in enumerate(server.addresses):
+        session = tf.Session()
+        session.run(tf.global_variables_initializer())
+        session = tf_debug.TensorBoardDebugWrapperSession(session, address)
+        for number in range(12):
+            extras = [weight] if rank == 0 and number % 3 == 0 else []
+            session.run([step, loss, *extras], {x: np.ones([4, 3])})
+    assert diagnose(server)["warnings"] == []

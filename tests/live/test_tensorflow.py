@@ -180,6 +180,7 @@ def test_debug_identity_v3_needs_no_session(serve, compile_):
 
 def test_the_banner_names_working_addresses_on_loopback(serve):
     server = serve("--path_prefix", "a.b/")
+    server.process.send_signal(signal.SIGHUP)  # A closed terminal does not stop it.
     assert server.address.startswith("127.0.0.1:")
     assert f'TensorBoardDebugWrapperSession(sess, "{server.address}")' in server.banner
     url = next(word for word in server.banner.split() if word.startswith("http://127.0.0.1:"))

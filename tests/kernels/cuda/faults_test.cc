@@ -74,6 +74,20 @@ TEST_F(GpuFaultTest, TheOtherCardsCarryOnWhenOneIsRetired) {
   EXPECT_THAT(engine->BytesReducedOnGpus(), ElementsAre(0, 2 * 1200));
 }
 
+TEST_F(GpuFaultTest, AnErrorAtAnyCallOfTheStartLeavesAnEngineThatWorks) {
+  int left_out = 0;
+  for (int64_t call = 1;; ++call) {
+    emulator::Reset();
+    emulator::InjectFault(call, emulator::Fault::kSticky);
+    const auto engine = Create(Device::kAuto, {0}).value();
+    if (emulator::CurrentUsage().faults == 0) break;
+    ExpectRightPills(*engine, {Tensor(1)}, 1000);
+    EXPECT_THAT(warnings_, testing::SizeIs(1)) << "call " << call;
+    left_out += engine->description().starts_with("CPU") ? 1 : 0;
+  }
+  EXPECT_GT(left_out, 30);
+}
+
 class EveryCallFailsTest : public GpuFaultTest,
                            public testing::WithParamInterface<std::tuple<emulator::Fault, bool>> {
  protected:

@@ -33,8 +33,10 @@ class CauseTest : public testing::TestWithParam<bool> {
 
   void ScalerSteps(int count, bool overflow) {
     for (int i = 0; i < count; ++i) {
-      std::vector<Seen> step = {
-          Weight("w", {1, weight_}), {"loss", {2}}, Gradient("g", {1, overflow ? kInf : 2})};
+      std::vector<Seen> step = {Weight("w", {1, weight_}),
+                                Weight("moving_mean", {0, ++statistic_}),
+                                {"loss", {2}},
+                                Gradient("g", {1, overflow ? kInf : 2})};
       if (!overflow) step.push_back(Gradient("applied", {1, 2}));
       story_.Step(step);
       weight_ += overflow ? 0 : 0.01;
@@ -43,6 +45,7 @@ class CauseTest : public testing::TestWithParam<bool> {
 
   Story story_;
   double weight_ = 2;
+  double statistic_ = 100;  // It moves on skipped steps too.
 };
 
 INSTANTIATE_TEST_SUITE_P(Diagnosis, CauseTest, testing::Bool(),
@@ -119,6 +122,34 @@ TEST_P(CauseTest, AGradientThatWasOnceSkippedIsBlamedWhenItIsApplied) {
                Gradient("applied", {1, kInf})});
   story_.Step({Weight("w", {1, -kInf}), {"loss", {-kInf}}});
   EXPECT_EQ(story_.Origin(), "0/3 g:0");
+}
+
+TEST_P(CauseTest, ASkippedStepIsNotBlamedForTheNextStepsFault) {
+  UseScalerGraph();
+  ScalerSteps(2, false);
+  ScalerSteps(1, true);
+  story_.Step({Weight("w", {1, weight_}), {"loss", {NAN}}});
+  EXPECT_EQ(story_.Origin(), "0/3 loss:0");
+}
+
+TEST_P(CauseTest, ACollapseIsSeenAfterASkippedStepThatSamplingDisguised) {
+  UseScalerGraph();
+  for (const bool overflow : {false, true, false}) {
+    ScalerSteps(1, overflow);
+    weight_ += 0.1;
+  }
+  ScalerSteps(20, true);
+  EXPECT_EQ(story_.Origin(), "0/3 g:0");
+}
+
+TEST_P(CauseTest, ARestartOnFewerRanksLeavesTheOthersBehind) {
+  UseGraph({{"loss", "Sum"}});
+  for (int rank = 0; rank < 3; ++rank) story_.Step({{"loss", {NAN}}}, rank);
+  story_.Commit();
+  story_.Restart(0);
+  story_.Step({{"loss", {1}}});
+  EXPECT_EQ(story_.Origin(), "healthy");
+  EXPECT_THAT(story_.Diagnose().failed_attempts, SizeIs(3));
 }
 
 TEST_P(CauseTest, TheRankThatWentBadFirstIsTheOriginAndTheOthersItsVictims) {
@@ -218,6 +249,9 @@ TEST_P(CauseTest, StepsThatSentNothingAreNoData) {
   UseGraph({{"loss", "Sum"}});
   story_.Step({});
   EXPECT_EQ(story_.Origin(), "no data");
+  story_.Step(
+      {{"step", {1}, Role::kOther, DType::kInt64}, {"handle", {}, Role::kOther, DType::kResource}});
+  EXPECT_EQ(story_.Origin(), "no data");
 }
 
 TEST_P(CauseTest, SamplingThatHidTheCauseIsOwnedUpTo) {
@@ -297,6 +331,33 @@ TEST(EdgesTest, DamageIsFollowedThroughTensorsThatAreNotWatched) {
   story.Step({{"log", {-kInf}}, {"root", {NAN}}, {"sum", {NAN}}});
   EXPECT_EQ(story.Origin(), "0/1 log:0");
   EXPECT_EQ(story.Diagnose().other_origins.at(0).record.tensor, "root:0");
+}
+
+TEST(EdgesTest, AFilterThatHidesEverySinkDoesNotMakeARunHealthy) {
+  Story story;
+  story.UseGraph({{"mask", "Const"},
+                  {"relu", "Relu"},
+                  {"sum", "Sum", {"relu", "mask"}},
+                  {"result", "_Retval", {"sum"}}},
+                 {"sum"});
+  story.Step({{"mask", {-kInf}}, {"relu", {1}}});
+  EXPECT_EQ(story.Origin(), "healthy");
+  story.Step({{"mask", {-kInf}}, {"relu", {NAN}}});
+  EXPECT_EQ(story.Origin(), "0/1 relu:0");
+}
+
+TEST(EdgesTest, AGuardedTermOfTheLossIsAbsorbed) {
+  Story story;
+  story.UseGraph({{"loss/ratio", "RealDiv"}, {"loss/guarded", "SelectV2", {"loss/ratio"}}});
+  story.Step({{"loss/ratio", {NAN}}, {"loss/guarded", {0}}});
+  EXPECT_EQ(story.Origin(), "healthy");
+}
+
+TEST(EdgesTest, ATensorThatEntersALoopMayArriveAfterWhatItFed) {
+  Story story;
+  story.UseGraph({{"log", "Log"}, {"enter", "Enter", {"log"}}, {"loss", "Mul", {"enter"}}});
+  story.Step({{"log", {NAN}}, {"loss", {NAN}}, {"enter", {NAN}}});
+  EXPECT_EQ(story.Origin(), "0/0 log:0");
 }
 
 TEST(WhyTest, GivesAReasonOnlyWhereItIsPlain) {

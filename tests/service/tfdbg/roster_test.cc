@@ -74,6 +74,25 @@ TEST_F(RosterTest, TwoHostsThatClaimOneRankOverwriteNothing) {
   RunStep(1, {"b"});
   RunStep(2, {"a"});
   EXPECT_THAT(sandbox_.Keys(), ElementsAre("r/0/0/1/0 t:0", "r/0/0/2/0 t:0", "r/0/1/1/0 t:0"));
+  EXPECT_THAT(sandbox_.log(), HasSubstr("are both rank 0"));
+}
+
+TEST_F(RosterTest, MalformedMetadataDoesNotSplitTheRun) {
+  std::string broken = MetadataMessage(6, 6);
+  broken.back() = '?';
+  RunStep(5);
+  Play({broken, Floats("t")});
+  RunStep(7);
+  EXPECT_THAT(sandbox_.Keys(), ElementsAre("r/0/0/5/0 t:0", "r/0/0/6/0 t:0", "r/0/0/7/0 t:0"));
+}
+
+TEST_F(RosterTest, ASecondModelWithTheSameFetchesHasAGraphOfItsOwn) {
+  Play({GraphMessages({{"a", "Log"}})[0], MetadataMessage(1, 0)});
+  Play({GraphMessages({{"a", "Exp"}})[0], MetadataMessage(2, 0)});
+  store::Reader reader = sandbox_.Reader();
+  const std::vector<Graph> graphs = reader.Graphs(reader.Attempts().value().at(0)).value();
+  EXPECT_EQ(graphs.at(0).nodes.at(0).op, "Log");
+  EXPECT_EQ(graphs.at(1).nodes.at(0).op, "Exp");
 }
 
 TEST_F(RosterTest, OverlappingStreamsGetOneWarningAndNoFloodOfAttempts) {
