@@ -152,6 +152,7 @@ def store() -> Iterator[Row]:
     yield row("size", "B/pill", "bytes_per_pill", 1, at_most(100))
     yield row("one step", "ms", "step_seconds", 1e3, at_most(50))
     yield row("one tensor's history", "ms", "history_seconds", 1e3, at_most(300))
+    yield row("the same, now cached", "ms", "cached_history_seconds", 1e3, at_most(300))
     yield row("diagnosis", "ms", "diagnosis_seconds", 1e3, at_most(1000))
 
 

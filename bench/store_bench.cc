@@ -105,15 +105,16 @@ double DiagnosisSeconds(const std::filesystem::path& logdir) {
 // After the next kTimedSteps, which bring the run to `steps`.
 std::string Measure(Run& run, const std::filesystem::path& logdir, int64_t steps) {
   const double write_seconds = Seconds([&] { run.WriteSteps(kTimedSteps); });
+  const store::RecordFilter one_tensor{.tensor = NamePattern::Parse("layer_501/").value()};
+  const double history_seconds = QuerySeconds(logdir, one_tensor, steps);
   uintmax_t bytes = 0;
   for (const auto& file : std::filesystem::directory_iterator(logdir)) bytes += file.file_size();
   return fmt::format(
-      R"({{"pills_per_second": {}, "bytes_per_pill": {}, "step_seconds": {}, "history_seconds": {}, "diagnosis_seconds": {}}})",
+      R"({{"pills_per_second": {}, "bytes_per_pill": {}, "step_seconds": {}, "history_seconds": {}, "cached_history_seconds": {}, "diagnosis_seconds": {}}})",
       kTimedSteps * kTensors / write_seconds,
       static_cast<double>(bytes) / static_cast<double>(steps * kTensors),
-      QuerySeconds(logdir, {.step = steps / 2}, kTensors),
-      QuerySeconds(logdir, {.tensor = NamePattern::Parse("layer_501/").value()}, steps),
-      DiagnosisSeconds(logdir));
+      QuerySeconds(logdir, {.step = steps / 2}, kTensors), history_seconds,
+      QuerySeconds(logdir, one_tensor, steps), DiagnosisSeconds(logdir));
 }
 
 }  // namespace

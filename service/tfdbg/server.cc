@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "absl/strings/str_replace.h"
+#include "absl/synchronization/mutex.h"
 #include "service/tfdbg/sources.h"
 
 namespace healthpill::tfdbg {
@@ -41,7 +42,12 @@ std::string HostOf(const std::string& peer) {
 
 void KeepGrpcRunning() {
   static std::once_flag once;
-  std::call_once(once, grpc_init);
+  std::call_once(once, [] {
+    // Debian's abseil checks each of gRPC's locks for deadlocks, at a tenth of a small message's
+    // cost.
+    absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+    grpc_init();
+  });
 }
 
 struct Server::Port {
@@ -196,8 +202,9 @@ class Server::Call {
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend backend,
                                                       const std::vector<std::string>& addresses) {
   KeepGrpcRunning();
-  const size_t threads = std::clamp<size_t>(std::thread::hardware_concurrency() / addresses.size(),
-                                            1, kMostThreadsForAPort);
+  // Half the cores are left to the store and the trainers. An idle thread only adds hand-offs.
+  const size_t threads = std::clamp<size_t>(
+      std::thread::hardware_concurrency() / 2 / addresses.size(), 1, kMostThreadsForAPort);
   std::unique_ptr<Server> server(new Server());
   for (const std::string& address : addresses) {
     auto port = std::make_unique<Port>(backend, static_cast<int>(server->ports_.size()));

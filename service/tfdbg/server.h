@@ -14,8 +14,8 @@ inline constexpr const char* kSendEvents = "/tensorflow.EventListener/SendEvents
 inline constexpr const char* kSendTracebacks = "/tensorflow.EventListener/SendTracebacks";
 inline constexpr const char* kSendSourceFiles = "/tensorflow.EventListener/SendSourceFiles";
 
-// Keeps gRPC from ever shutting itself down, which it otherwise does when its last user goes. After
-// a write that filled a socket, that takes up to ten seconds.
+// Sets gRPC up for the process, and keeps it from ever shutting itself down, which it otherwise
+// does when its last user goes. After a write that filled a socket, that takes up to ten seconds.
 void KeepGrpcRunning();
 
 class Server {
