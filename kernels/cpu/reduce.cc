@@ -11,7 +11,6 @@
 #include <array>
 #include <cstring>
 #include <functional>
-#include <numeric>
 #include <optional>
 
 #include "kernels/census.h"
@@ -92,8 +91,9 @@ class Counter {
   }
 
   uint32_t total() const {
-    const auto lanes = LanesOf(D(), vector_);
-    return std::accumulate(lanes.begin(), lanes.end(), scalar_);
+    uint32_t total = scalar_;
+    for (const auto lane : LanesOf(D(), vector_)) total += lane;
+    return total;
   }
 
  private:

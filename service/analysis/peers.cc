@@ -44,8 +44,8 @@ bool Agree(const Replica& a, const Replica& b) {
   const Pill& first = std::get<Pill>(a.record->summary);
   const Pill& second = std::get<Pill>(b.record->summary);
   const double slack = 1e-5 * Magnitude(first);
-  return !(std::abs(first.min - second.min) > slack || std::abs(first.max - second.max) > slack ||
-           std::abs(first.mean - second.mean) > slack);
+  return std::abs(first.min - second.min) <= slack && std::abs(first.max - second.max) <= slack &&
+         std::abs(first.mean - second.mean) <= slack;
 }
 
 // The replicas that differ from the majority, if there is one. Of two, that is the second.

@@ -115,7 +115,7 @@ std::vector<Damage> Causes(const Snapshot& now, Damage damage) {
   std::erase_if(inputs, [&](const Record* input) {
     const Node* producer = now.NodeOf(*input);
     return !Earlier(input, damage.record) && node->op != "Merge" &&
-           !(producer != nullptr && producer->op.ends_with("Enter"));
+           (producer == nullptr || !producer->op.ends_with("Enter"));
   });
 
   // A mask may make its first appearance in the very step that fails. It is not to blame beside

@@ -18,7 +18,7 @@ absl::StatusOr<Window> LoadWindow(store::Reader& reader, const store::StoredAtte
         continue;
       History& history = window[{record.tensor, record.role}];
       if (!history.empty() && history.back().record.step == step.number) {
-        history.back().record = MoreTelling(history.back().record, record);
+        KeepMoreTelling(history.back().record, record);
       } else {
         history.push_back({step.iteration, std::move(record)});
       }
@@ -27,11 +27,11 @@ absl::StatusOr<Window> LoadWindow(store::Reader& reader, const store::StoredAtte
   return window;
 }
 
-const Record& MoreTelling(const Record& earlier, const Record& later) {
-  if (HasNonFinite(earlier.summary)) return earlier;
-  return HasNonFinite(later.summary) || Magnitude(later.summary) > Magnitude(earlier.summary)
-             ? later
-             : earlier;
+void KeepMoreTelling(Record& kept, const Record& later) {
+  const Kinds had = NonFiniteKinds(kept.summary);
+  const Kinds has = NonFiniteKinds(later.summary);
+  if ((has & ~had) != 0 || (has == had && Magnitude(later.summary) > Magnitude(kept.summary)))
+    kept = later;
 }
 
 std::vector<store::StoredStep> TrainingSteps(const std::vector<store::StoredStep>& steps) {

@@ -14,7 +14,7 @@ namespace healthpill::analysis {
 
 struct Sighting {
   int64_t iteration;
-  Record record;  // Of several in one step, the first bad one, or else the largest.
+  Record record;  // The most telling one of its step.
 };
 
 using History = std::vector<Sighting>;  // Oldest first.
@@ -25,8 +25,9 @@ using Window = std::map<std::pair<std::string, Role>, History>;
 absl::StatusOr<Window> LoadWindow(store::Reader& reader, const store::StoredAttempt& attempt,
                                   const std::vector<store::StoredStep>& steps);
 
-// The record that stands for a tensor that a step saw more than once.
-const Record& MoreTelling(const Record& earlier, const Record& later);
+// Of several records that one must stand for, keeps one with a new kind of non-finite value, or
+// else the largest.
+void KeepMoreTelling(Record& kept, const Record& later);
 
 // The steps that ran the graph with the most records, which are the training steps.
 std::vector<store::StoredStep> TrainingSteps(const std::vector<store::StoredStep>& steps);

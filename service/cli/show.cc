@@ -53,10 +53,9 @@ absl::StatusOr<std::vector<Record>> History(store::Reader& reader,
   std::vector<Record> history;
   HP_RETURN_IF_ERROR(reader.ForEachStep(attempt, {.tensor = NamePattern::Exactly(tensor)},
                                         [&](const Step&, const std::vector<Record>& records) {
-                                          const Record* telling = records.data();
+                                          history.push_back(records[0]);
                                           for (const Record& record : records)
-                                            telling = &analysis::MoreTelling(*telling, record);
-                                          history.push_back(*telling);
+                                            analysis::KeepMoreTelling(history.back(), record);
                                         }));
   return history;
 }
@@ -67,7 +66,8 @@ std::vector<Record> Condensed(const std::vector<Record>& history) {
   for (size_t i = 0; i < history.size(); ++i) {
     if (i * std::min(kSparklineCells, history.size()) / history.size() == cells.size())
       cells.push_back(history[i]);
-    cells.back() = analysis::MoreTelling(cells.back(), history[i]);
+
+    analysis::KeepMoreTelling(cells.back(), history[i]);
   }
   return cells;
 }

@@ -30,8 +30,11 @@ NamePattern NamePattern::Exactly(const std::string& name) {
 }
 
 bool NamePattern::Matches(std::string_view tensor) const {
-  return matches_all() || RE2::PartialMatch(tensor, *regex_) ||
-         RE2::PartialMatch(WithoutSlot(tensor), *regex_);
+  // RE2's view of a string is not std::string_view in every release.
+  const auto matches = [&](std::string_view name) {
+    return RE2::PartialMatch({name.data(), name.size()}, *regex_);
+  };
+  return matches_all() || matches(tensor) || matches(WithoutSlot(tensor));
 }
 
 std::string NamePattern::text() const { return matches_all() ? "" : regex_->pattern(); }

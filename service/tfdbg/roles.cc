@@ -17,7 +17,7 @@ bool Contains(std::string_view text, std::string_view part) {
 
 bool InGradientScope(std::string_view name) {
   static const LazyRE2 kScope = {R"((^|/)(gradients|gradient_tape)(_\d+)?/)"};
-  return Contains(name, "gradient") && RE2::PartialMatch(name, *kScope);
+  return Contains(name, "gradient") && RE2::PartialMatch({name.data(), name.size()}, *kScope);
 }
 
 using RoleMap = std::unordered_map<std::string, Role>;
