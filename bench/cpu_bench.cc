@@ -59,8 +59,9 @@ void RegisterCpuBenchmarks() {
   Register("scalar_loop", kFloat32, kOrdinary, [](Slice bytes) {
     return ScalarPill({reinterpret_cast<const float*>(bytes.data()), bytes.size() / sizeof(float)});
   });
-  for (const DType dtype : {kFloat32, kFloat16, kBFloat16, kFloat8E4M3FN, kFloat64, kInt32})
+  for (const DType dtype : {kFloat32, kFloat16, kBFloat16, kFloat8E4M3FN, kFloat64, kInt32}) {
     RegisterPill(dtype, kOrdinary);
+  }
   Register("cpu/float32/2_threads", kFloat32, kOrdinary,
            [](Slice bytes) { return cpu::ReduceInParallel(kFloat32, bytes, 2); });
   Register("plain_read/2_threads", kFloat32, kOrdinary, [](Slice bytes) {

@@ -55,8 +55,9 @@ void CubBaseline(benchmark::State& state, DType dtype) {
   const cuda::DeviceMemory memory = Upload(Sample(dtype, Pattern::kOrdinary));
   const cuda::DeviceMemory scratch = cuda::AllocateOnDevice(kCubScratchBytes).value();
   for ([[maybe_unused]] const auto iteration : state) {
-    for (size_t i = 0; i < kLaunchesAWait; ++i)
+    for (size_t i = 0; i < kLaunchesAWait; ++i) {
       Check(CubSum(dtype, memory.get(), kResidentBytes, scratch.get()));
+    }
     Check(cudaStreamSynchronize(nullptr));
   }
   ReportRates(state, dtype, kLaunchesAWait * kResidentBytes);
@@ -75,8 +76,9 @@ void PinnedCopy(benchmark::State& state) {
 
 void Produce(Engine& engine, Slice bytes) {
   Reduction reduction(engine, DType::kFloat32);
-  for (SliceReader left(bytes); !left.empty();)
+  for (SliceReader left(bytes); !left.empty();) {
     reduction.Add(left.Take(std::min(kChunkBytes, left.size())));
+  }
   const auto done = std::make_shared<std::promise<void>>();
   std::move(reduction).Finish([done](const Pill&) { done->set_value(); });
   engine.Flush();

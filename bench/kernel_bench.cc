@@ -10,8 +10,9 @@ namespace healthpill::bench {
 Slice Sample(DType dtype, Pattern pattern) {
   static std::vector<std::byte> bytes(kSampleBytes);
   const std::vector<std::byte> piece = MakeSample(dtype, pattern, size_t{1} << 20);
-  for (size_t at = 0; at < bytes.size(); at += piece.size())
+  for (size_t at = 0; at < bytes.size(); at += piece.size()) {
     std::copy(piece.begin(), piece.end(), &bytes[at]);
+  }
   return bytes;
 }
 

@@ -48,8 +48,9 @@ class Tensor {
   size_t bytes() const { return bytes_; }
 
   absl::Status SendTo(tfdbg::Client& client) const {
-    for (int64_t index = 0; index < chunks_ - 1; ++index)
+    for (int64_t index = 0; index < chunks_ - 1; ++index) {
       HP_RETURN_IF_ERROR(client.Send(body_, Ending(index)));
+    }
     return client.Send(last_);
   }
 
@@ -129,8 +130,9 @@ int Main(int argc, char** argv) {
   app.add_option("--seconds", seconds, "How long to keep starting tensors")
       ->check(CLI::NonNegativeNumber);
   CLI11_PARSE(app, argc, argv);
-  if (const size_t scheme = address.find("://"); scheme != std::string::npos)
+  if (const size_t scheme = address.find("://"); scheme != std::string::npos) {
     address.erase(0, scheme + 3);
+  }
 
   const std::vector<Tensor> tensors = Prepare(sizes, dtypes);
   const Clock::time_point start = Clock::now();

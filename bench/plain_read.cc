@@ -18,8 +18,9 @@ uint64_t OrAll(Slice bytes) {
   const auto* words = reinterpret_cast<const uint64_t*>(bytes.data());
   auto all = hn::Zero(d);
 #pragma GCC unroll 4
-  for (size_t i = 0; i < bytes.size() / sizeof(uint64_t); i += hn::Lanes(d))
+  for (size_t i = 0; i < bytes.size() / sizeof(uint64_t); i += hn::Lanes(d)) {
     all = hn::Or(all, hn::LoadU(d, words + i));
+  }
   return hn::GetLane(hn::SumOfLanes(d, all));
 }
 

@@ -33,15 +33,17 @@ double Seconds(Work work) {
 class Run {
  public:
   explicit Run(const std::filesystem::path& logdir) : writer_(store::Writer::Open(logdir).value()) {
-    for (int64_t i = 0; i < kTensors; ++i)
+    for (int64_t i = 0; i < kTensors; ++i) {
       names_.push_back(fmt::format("model/layer_{}/dense/MatMul:0", i));
+    }
   }
 
   // Each step asks for a commit, as the end of its stream would.
   void WriteSteps(int64_t count) {
     for (const int64_t end = step_ + count; step_ < end; ++step_) {
-      for (int64_t order = 0; order < kTensors; ++order)
+      for (int64_t order = 0; order < kTensors; ++order) {
         writer_->Write(attempt_, MakeRecord(order));
+      }
       writer_->Write(attempt_, Step{.number = step_, .iteration = step_, .ended = true});
       writer_->Commit([] {});
     }
@@ -87,8 +89,9 @@ double QuerySeconds(const std::filesystem::path& logdir, const store::RecordFilt
     };
     reader.ForEachStep(reader.Attempts().value().at(0), filter, count).IgnoreError();
   });
-  if (found != expected)
+  if (found != expected) {
     throw std::runtime_error(fmt::format("a query found {} records, not {}", found, expected));
+  }
   return seconds;
 }
 
@@ -97,8 +100,9 @@ double DiagnosisSeconds(const std::filesystem::path& logdir) {
     store::Reader reader = store::Reader::Open(logdir).value();
     const analysis::Diagnosis diagnosis =
         analysis::Diagnose(reader, reader.Attempts().value()).value();
-    if (diagnosis.verdict != analysis::Verdict::kHealthy)
+    if (diagnosis.verdict != analysis::Verdict::kHealthy) {
       throw std::runtime_error("the run is not healthy");
+    }
   });
 }
 

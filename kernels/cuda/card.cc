@@ -51,8 +51,9 @@ class CudaCard : public Card {
     std::byte* on_device = resources_->device.get() + index * buffer_bytes_;
     std::vector<DeviceTensor> tensors;
     tensors.reserve(parts.size());
-    for (const Part& part : parts)
+    for (const Part& part : parts) {
       tensors.push_back({on_device + part.offset, part.bytes, part.dtype});
+    }
     const size_t used = parts.back().offset + parts.back().bytes;
     cudaStream_t copy_stream = resources_->copy_stream.get();
     cudaStream_t reduce_stream = resources_->reduce_stream.get();

@@ -72,8 +72,9 @@ InPlaceReducer::InPlaceReducer(Context context, std::unique_ptr<Memory> memory)
 
 InPlaceReducer::~InPlaceReducer() {
   const DeviceScope scope(context_);
-  for (const Pending& pending : pending_)
+  for (const Pending& pending : pending_) {
     static_cast<void>(cudaEventSynchronize(pending.done.get()));
+  }
   pending_.clear();
   spare_events_.clear();
   memory_.reset();

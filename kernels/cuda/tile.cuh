@@ -56,8 +56,9 @@ class Tile {
       for (; i + (kLoadsInFlight - 1) * kThreads < vectors_; i += kLoadsInFlight * kThreads) {
         std::array<uint4, kLoadsInFlight> loaded;
 #pragma unroll
-        for (uint32_t k = 0; k < kLoadsInFlight; ++k)
+        for (uint32_t k = 0; k < kLoadsInFlight; ++k) {
           loaded[k] = __ldg(vectors() + i + k * kThreads);
+        }
 #pragma unroll
         for (const uint4& vector : loaded) visit(Decode(vector));
       }

@@ -127,8 +127,9 @@ void Detector::NoteAbsorbed(const Snapshot& now, bool skipped) {
     // Next time such gradients may be applied, so they do not become usual.
     if (kinds == 0 || (skipped && IsGradient(record.role))) continue;
     if (expected_names_.insert(record.tensor).second) expected_.push_back(record);
-    if (!IsGradient(record.role) || steps_with_absorbed_gradients_ > kStepsUntilGradientsAreUsual)
+    if (!IsGradient(record.role) || steps_with_absorbed_gradients_ > kStepsUntilGradientsAreUsual) {
       usual_.Add(record, kinds);
+    }
   }
 }
 

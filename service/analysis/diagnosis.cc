@@ -62,8 +62,9 @@ struct Suspect {
 // Whether the damage began there too, and was not brought by `first`.
 bool IsIndependent(const Suspect& suspect, const Suspect& first) {
   if (suspect.snapshot().step().iteration != first.snapshot().step().iteration ||
-      suspect.is_passed_on())
+      suspect.is_passed_on()) {
     return false;
+  }
   const bool has_edges = suspect.snapshot().flow() != nullptr;
   return has_edges ||
          (suspect.phase() == first.phase() && suspect.record->tensor == first.record->tensor);
@@ -78,8 +79,9 @@ std::vector<Suspect> Suspects(const std::deque<Rank>& ranks) {
   std::ranges::sort(suspects, {}, &Suspect::precedence);
   if (suspects.empty()) return suspects;
   const Rank* first = suspects[0].rank;
-  for (size_t i = 1; i < first->failure->origins.size(); ++i)
+  for (size_t i = 1; i < first->failure->origins.size(); ++i) {
     suspects.push_back({first, first->failure->origins[i]});
+  }
   return suspects;
 }
 
@@ -93,8 +95,9 @@ absl::StatusOr<std::vector<RunUp>> FindRunUp(store::Reader& reader, const Detect
   std::vector<store::StoredStep> steps;
   for (size_t index = IndexOf(detector, origin.step.number);
        index-- > 0 && steps.size() + 1 < kRunUpSteps;) {
-    if (detector.steps()[index].graph == origin.step.graph)
+    if (detector.steps()[index].graph == origin.step.graph) {
       steps.insert(steps.begin(), detector.steps()[index]);
+    }
   }
   HP_ASSIGN_OR_RETURN(Window window, LoadWindow(reader, origin.attempt, steps));
   std::vector<RunUp> run_up;
@@ -167,8 +170,9 @@ absl::Status NoteUnfinished(Detector& detector, std::optional<int64_t> step, Dia
   // A first step often has a few tensors more.
   const int64_t before =
       index < 2 ? 0 : std::min(steps[index - 1].records, steps[index - 2].records);
-  if (auto unfinished = FindUnfinished(now, detector.attempt().rank, before))
+  if (auto unfinished = FindUnfinished(now, detector.attempt().rank, before)) {
     diagnosis.unfinished.push_back(*std::move(unfinished));
+  }
   return absl::OkStatus();
 }
 
@@ -203,8 +207,9 @@ absl::Status NoteFailedAttempts(store::Reader& reader,
     if (std::ranges::count(latest, attempt.id, &store::StoredAttempt::id) > 0) continue;
     Detector detector(reader, attempt);
     HP_RETURN_IF_ERROR(detector.Advance(Detector::Extent::kAllSteps));
-    if (detector.failure())
+    if (detector.failure()) {
       diagnosis.failed_attempts.push_back({attempt, *detector.failure()->origins[0]});
+    }
   }
   return absl::OkStatus();
 }
@@ -271,11 +276,13 @@ absl::StatusOr<Diagnosis> Diagnose(store::Reader& reader,
   if (diagnosis.records == 0 || std::ranges::none_of(tensors, TellsOfHealth)) return diagnosis;
 
   diagnosis.verdict = Verdict::kHealthy;
-  if (const std::vector<Suspect> suspects = Suspects(ranks); !suspects.empty())
+  if (const std::vector<Suspect> suspects = Suspects(ranks); !suspects.empty()) {
     HP_RETURN_IF_ERROR(DescribeFailure(reader, suspects, diagnosis));
+  }
   std::vector<RankSteps> to_warn_of;
-  for (const Rank& rank : ranks)
+  for (const Rank& rank : ranks) {
     to_warn_of.push_back(StepsToWarnOf(rank.detector, diagnosis, step));
+  }
   HP_ASSIGN_OR_RETURN(Findings findings, FindWarnings(reader, to_warn_of));
   diagnosis.warnings = std::move(findings.warnings);
   diagnosis.ranks_without_trends = findings.ranks_without_trends;

@@ -55,8 +55,9 @@ void Monitor::Run() {
       last = stopping_;
     }
     const absl::Status status = Look(last);
-    if (!status.ok() && status != std::exchange(logged, status))
+    if (!status.ok() && status != std::exchange(logged, status)) {
       spdlog::warn("the live diagnosis cannot read the store: {}", std::string(status.message()));
+    }
   }
 }
 
@@ -74,12 +75,14 @@ absl::Status Monitor::LookAtRun(const std::vector<store::StoredAttempt>& attempt
   for (const store::StoredAttempt& attempt : LatestAttempts(attempts)) {
     if (attempt.last_write_us < started_us_) continue;
     std::unique_ptr<Watched>& watched = watched_[{run, attempt.rank}];
-    if (!watched || watched->detector.attempt().id != attempt.id)
+    if (!watched || watched->detector.attempt().id != attempt.id) {
       watched = std::make_unique<Watched>(Watched{Detector(reader_, attempt)});
+    }
     if (watched->reported) continue;
     ranks.push_back(watched.get());
-    if (std::exchange(watched->last_write_us, attempt.last_write_us) == attempt.last_write_us)
+    if (std::exchange(watched->last_write_us, attempt.last_write_us) == attempt.last_write_us) {
       continue;
+    }
     HP_RETURN_IF_ERROR(watched->detector.Advance(Detector::Extent::kSettledSteps));
   }
 

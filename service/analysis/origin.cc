@@ -60,17 +60,19 @@ absl::StatusOr<std::optional<SourceLine>> FindSourceLine(store::Reader& reader,
                       reader.Frames(attempt, NameInUsersGraph(node)));
   auto frame = std::find_if_not(frames.rbegin(), frames.rend(), IsLibrary);
   // The user's own code may be installed too. TensorFlow sends the source of all but its own.
-  if (frame == frames.rend())
+  if (frame == frames.rend()) {
     frame = std::find_if_not(frames.rbegin(), frames.rend(), [](const Frame& each) {
       return absl::StrContains(each.file, "tensorflow/");
     });
+  }
   if (frame == frames.rend()) return std::nullopt;
 
   HP_ASSIGN_OR_RETURN(const std::optional<std::string> text, reader.Source(attempt, frame->file));
   const std::vector<std::string> lines = absl::StrSplit(text.value_or(""), '\n');
   SourceLine source{frame->file, frame->line};
-  if (frame->line >= 1 && frame->line <= std::ssize(lines))
+  if (frame->line >= 1 && frame->line <= std::ssize(lines)) {
     source.text = std::string(absl::StripAsciiWhitespace(lines[frame->line - 1]));
+  }
   return source;
 }
 

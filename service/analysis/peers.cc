@@ -32,8 +32,9 @@ std::map<Window::key_type, Replicas> AcrossRanks(const std::vector<RankWindows>&
     for (const auto& [key, history] : rank.*window) {
       if (!rank.IsSteady(history.back().record)) continue;
       Replicas& replicas = tensors[key];
-      for (const Sighting& sighting : history)
+      for (const Sighting& sighting : history) {
         replicas[sighting.iteration].push_back({rank.steps->attempt.rank, &sighting.record});
+      }
     }
   }
   return tensors;
@@ -75,8 +76,9 @@ std::vector<Warning> SilentRanks(const std::vector<RankSteps>& ranks) {
       std::ranges::max_element(ranks, {}, &RankSteps::last_iteration)->last_iteration;
   for (const RankSteps& rank : ranks) {
     if (rank.training.empty() ||
-        furthest - rank.last_iteration < kWatchedStepsUntilSilent * rank.attempt.every)
+        furthest - rank.last_iteration < kWatchedStepsUntilSilent * rank.attempt.every) {
       continue;
+    }
     warnings.push_back(
         {"silent_rank", rank.attempt.rank, rank.training.back().number, "",
          fmt::format("has gone silent: its last iteration is {}, and others have reached {}",
@@ -94,8 +96,9 @@ std::vector<Warning> SpikesAgainstPeers(const std::vector<RankWindows>& ranks) {
       std::ranges::partial_sort(replicas, replicas.begin() + 2, std::greater(), magnitude);
       const store::Leap leap{*replicas[0].record, magnitude(replicas[1])};
       if (leap.earlier_peak == 0 ||
-          magnitude(replicas[0]) < store::kLeapFactor * leap.earlier_peak || !Spike(leap))
+          magnitude(replicas[0]) < store::kLeapFactor * leap.earlier_peak || !Spike(leap)) {
         continue;
+      }
       found.emplace_back(
           replicas[0].record,
           Warning{"spike", replicas[0].rank, leap.record.step, key.first,
@@ -121,8 +124,9 @@ std::vector<Warning> DriftingReplicas(const std::vector<RankWindows>& ranks) {
     const std::vector<Replica>& began = at_first.at(key).begin()->second;
     if (began.size() < 2 || !std::ranges::all_of(began, [&](const Replica& replica) {
           return Agree(began[0], replica);
-        }))
+        })) {
       continue;
+    }
 
     const auto fullest = std::max_element(
         iterations.rbegin(), iterations.rend(),

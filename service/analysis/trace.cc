@@ -30,8 +30,9 @@ bool LooksLikeAMask(const Snapshot& now, const Record& record) {
 // Whether an op's inputs leave the step: as a result, or into a variable.
 bool HandsOn(const Snapshot& now, const Node& node) {
   if (node.op.ends_with("Retval") || IsOptimizerUpdate(node) ||
-      node.op.starts_with("ResourceScatter"))
+      node.op.starts_with("ResourceScatter")) {
     return true;
+  }
   // An initializer may well put a mask, or a best loss of Inf, into a variable.
   const bool replaces = node.op == "Assign" || node.op == "AssignVariableOp";
   return node.op.starts_with("Assign") && !(replaces && now.is_first());
@@ -67,8 +68,9 @@ bool MayBeHandedOnUnseen(const Snapshot& now, const Node& node) {
     const Node* next = pending.back();
     pending.pop_back();
     if (next->op.ends_with("Switch") || next->op.starts_with("Shape") ||
-        now.coverage().Sees(next->name + ":0") || !visited.insert(next).second)
+        now.coverage().Sees(next->name + ":0") || !visited.insert(next).second) {
       continue;
+    }
     for (const Node* consumer : now.flow()->Consumers(*next)) {
       if (HandsOn(now, *consumer)) return true;
       pending.push_back(consumer);
@@ -124,8 +126,9 @@ std::vector<Damage> Causes(const Snapshot& now, Damage damage) {
   const auto is_mask = [&](const Record* input) {
     return (now.is_first() || damage.feeds_softmax) && NonFiniteKinds(input->summary) == kNegInf;
   };
-  if ((is_softmax && now.is_first()) || !std::ranges::all_of(inputs, is_mask))
+  if ((is_softmax && now.is_first()) || !std::ranges::all_of(inputs, is_mask)) {
     std::erase_if(inputs, is_mask);
+  }
 
   std::vector<Damage> causes;
   for (const Record* input : inputs) causes.push_back({input, is_softmax || damage.feeds_softmax});

@@ -44,13 +44,15 @@ std::optional<std::string> Growth(const History& history, int64_t run_length) {
   const size_t last = history.size() - 1;
   size_t first = last;
   while (first > 0 && MagnitudeAt(history, first - 1) > 0 &&
-         MagnitudeAt(history, first - 1) < MagnitudeAt(history, first))
+         MagnitudeAt(history, first - 1) < MagnitudeAt(history, first)) {
     --first;
+  }
   const DType dtype = *history.back().record.dtype;
   const double limit = LargestFinite(dtype);
   const double magnitude = MagnitudeAt(history, last);
-  if (last - first + 1 < kFewestForGrowth || magnitude < std::min(kSmallestGrowing, limit / 16))
+  if (last - first + 1 < kFewestForGrowth || magnitude < std::min(kSmallestGrowing, limit / 16)) {
     return std::nullopt;
+  }
 
   // Growth is taken for exponential only if it has doubled, and is not slowing down.
   const size_t middle = (first + last) / 2;
@@ -90,8 +92,9 @@ std::optional<std::string> VanishedGradient(const History& history, const Record
     return fmt::format("has been all zero since step {} or before",
                        history[history.size() - zeros].record.step);
   }
-  if (Streak(history, below(std::min(1e-10, 1e-7 * began))) < kFewestForStillness)
+  if (Streak(history, below(std::min(1e-10, 1e-7 * began))) < kFewestForStillness) {
     return std::nullopt;
+  }
   return fmt::format("has vanished, from {:.3g} to {:.3g}", began,
                      MagnitudeAt(history, history.size() - 1));
 }
@@ -112,8 +115,9 @@ std::optional<std::string> FrozenWeight(const History& history, const Record* fi
 bool IsFiniteMask(const Record& record) {
   const auto* pill = std::get_if<Pill>(&record.summary);
   if (pill == nullptr || IsGradient(record.role) || pill->min > -9000 ||
-      pill->max > -pill->min / 100)
+      pill->max > -pill->min / 100) {
     return false;
+  }
   const double power_of_ten = std::pow(10, std::round(std::log10(-pill->min)));
   return std::abs(-pill->min / power_of_ten - 1) < 0.01 ||
          -pill->min > LargestFinite(*record.dtype) / 4;

@@ -24,8 +24,9 @@ std::optional<UnfinishedStep> FindUnfinished(const Snapshot& now, int64_t rank,
   unfinished.last_records.assign(records.end() - std::min(kLastRecords, records.size()),
                                  records.end());
   if (records.empty()) return std::nullopt;
-  if (now.flow() == nullptr)
+  if (now.flow() == nullptr) {
     return std::ssize(records) < records_before ? std::optional(unfinished) : std::nullopt;
+  }
 
   const auto arrived = [&](const std::string& tensor) { return now.Nearest(tensor, 0) != nullptr; };
   const auto missing = [&](const std::string& tensor) {
@@ -37,13 +38,15 @@ std::optional<UnfinishedStep> FindUnfinished(const Snapshot& now, int64_t rank,
   const bool has_branches = HasBranches(*now.flow());
   bool stopped_short = false;
   for (const Node& node : now.flow()->graph().nodes) {
-    if (node.op.ends_with("Retval") || !has_branches)
+    if (node.op.ends_with("Retval") || !has_branches) {
       stopped_short |= std::ranges::any_of(node.inputs, missing);
+    }
     const bool stuck = !ran.contains(node.name) && missing(node.name + ":0") &&
                        !node.inputs.empty() && std::ranges::all_of(node.inputs, arrived);
-    if (stuck && unfinished.stuck.size() < kMostStuckOps)
+    if (stuck && unfinished.stuck.size() < kMostStuckOps) {
       unfinished.stuck.push_back(
           {node.name, node.op, InputsOf(now, node, records.back().order + 1)});
+    }
   }
   return stopped_short ? std::optional(unfinished) : std::nullopt;
 }

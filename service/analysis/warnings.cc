@@ -25,8 +25,9 @@ constexpr int64_t kRecordBudget = 300'000;
 // Up to kWindowSteps steps, `stride` apart, that end with the last.
 Steps LastSteps(const Steps& steps, size_t stride) {
   Steps chosen;
-  for (size_t back = 0; back < steps.size() && chosen.size() < kWindowSteps; back += stride)
+  for (size_t back = 0; back < steps.size() && chosen.size() < kWindowSteps; back += stride) {
     chosen.insert(chosen.begin(), steps[steps.size() - 1 - back]);
+  }
   return chosen;
 }
 
@@ -66,8 +67,9 @@ absl::StatusOr<std::vector<Warning>> SpikesAgainstHistory(store::Reader& reader,
       const Record& record = leap.record;
       const auto step = std::ranges::lower_bound(steps, record.step, {}, &Step::number);
       const std::optional<std::string> what = Spike(leap);
-      if (step == steps.end() || step->number != record.step || !what || !rank.IsSteady(record))
+      if (step == steps.end() || step->number != record.step || !what || !rank.IsSteady(record)) {
         continue;
+      }
       groups[{step->iteration, IsGradient(record.role)}].emplace(
           record.order,
           Warning{"spike", rank.steps->attempt.rank, record.step, record.tensor, *what});
@@ -75,8 +77,9 @@ absl::StatusOr<std::vector<Warning>> SpikesAgainstHistory(store::Reader& reader,
   }
   std::vector<Warning> warnings;
   for (auto& [key, group] : groups) {
-    if (warnings.size() == kMostSpikes)
+    if (warnings.size() == kMostSpikes) {
       warnings.erase(warnings.begin() + 1);  // The first and the latest stay.
+    }
     warnings.push_back(std::move(group.begin()->second));
     warnings.back().others = std::ssize(group) - 1;
   }
@@ -89,8 +92,9 @@ absl::StatusOr<RankWindows> LoadRank(store::Reader& reader, const RankSteps& ran
   HP_ASSIGN_OR_RETURN(windows.recent,
                       LoadWindow(reader, rank.attempt, LastSteps(rank.training, 1)));
   for (const auto& [key, history] : windows.first) {
-    if (key.second == Role::kWeight && history[0].record.shape)
+    if (key.second == Role::kWeight && history[0].record.shape) {
       windows.weight_shapes.insert(*history[0].record.shape);
+    }
   }
   return windows;
 }

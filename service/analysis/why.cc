@@ -27,15 +27,19 @@ std::string OutsideItsDomain(const Origin& origin) {
   const Pill first = InputPill(origin, 0);
   if (op == "Log" && has_nan && first.negative > 0) return "the log of a negative number";
   if (op == "Log" && (kinds & kNegInf) != 0 && first.zero > 0) return "the log of a zero";
-  if (op == "Log1p" && first.min <= -1)
+  if (op == "Log1p" && first.min <= -1) {
     return first.min == -1 ? "the log of a zero" : "the log of a negative number";
-  if (IsOneOf(op, {"Sqrt", "Rsqrt"}) && has_nan && first.negative > 0)
+  }
+  if (IsOneOf(op, {"Sqrt", "Rsqrt"}) && has_nan && first.negative > 0) {
     return "the root of a negative number";
-  if (IsOneOf(op, {"Reciprocal", "Inv", "Rsqrt", "SqrtGrad"}) && first.zero > 0)
+  }
+  if (IsOneOf(op, {"Reciprocal", "Inv", "Rsqrt", "SqrtGrad"}) && first.zero > 0) {
     return "a division by zero";
+  }
   if (IsOneOf(op, {"RealDiv", "Div", "FloorDiv", "FloorMod", "Xdivy"}) &&
-      InputPill(origin, 1).zero > 0)
+      InputPill(origin, 1).zero > 0) {
     return "a division by zero";
+  }
   if (IsOneOf(op, {"Softmax", "LogSoftmax"}) && has_nan && first.neg_inf > 0 &&
       first.nonfinite() == first.neg_inf) {
     return "a softmax over a row that is fully masked";
@@ -73,8 +77,9 @@ std::string Why(const Origin& origin, bool is_first_step) {
     return "bad input data";
   }
   if (IsState(origin.record.role) && !is_first_step) return "an optimizer update";
-  if (origin.record.dtype && Overflowed(origin))
+  if (origin.record.dtype && Overflowed(origin)) {
     return fmt::format("a {} overflow", Name(*origin.record.dtype));
+  }
   return "";
 }
 

@@ -14,8 +14,9 @@ absl::StatusOr<Window> LoadWindow(store::Reader& reader, const store::StoredAtte
     HP_ASSIGN_OR_RETURN(std::vector<Record> records, reader.Records(attempt, step.number));
     for (Record& record : records) {
       if (!record.dtype || !IsFloating(*record.dtype) ||
-          !std::holds_alternative<Pill>(record.summary))
+          !std::holds_alternative<Pill>(record.summary)) {
         continue;
+      }
       History& history = window[{record.tensor, record.role}];
       if (!history.empty() && history.back().record.step == step.number) {
         KeepMoreTelling(history.back().record, record);
@@ -30,8 +31,9 @@ absl::StatusOr<Window> LoadWindow(store::Reader& reader, const store::StoredAtte
 void KeepMoreTelling(Record& kept, const Record& later) {
   const Kinds had = NonFiniteKinds(kept.summary);
   const Kinds has = NonFiniteKinds(later.summary);
-  if ((has & ~had) != 0 || (has == had && Magnitude(later.summary) > Magnitude(kept.summary)))
+  if ((has & ~had) != 0 || (has == had && Magnitude(later.summary) > Magnitude(kept.summary))) {
     kept = later;
+  }
 }
 
 std::vector<store::StoredStep> TrainingSteps(const std::vector<store::StoredStep>& steps) {

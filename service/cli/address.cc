@@ -20,8 +20,9 @@ namespace healthpill::cli {
 absl::StatusOr<std::string> CleanHost(std::string host) {
   absl::AsciiStrToLower(&host);
   RE2::GlobalReplace(&host, R"(^\s*([a-z]+://)?|/?\s*$)", "");
-  if (host.empty())
+  if (host.empty()) {
     return absl::InvalidArgumentError("--host is empty; for every address, say --bind_all");
+  }
   if (std::count(host.begin(), host.end(), ':') == 1 || host.find("]:") != std::string::npos) {
     return absl::InvalidArgumentError(
         fmt::format("--host {:?} has a port; give that with --debugger_port", host));
@@ -63,12 +64,14 @@ absl::Status CheckCanListen(const std::string& host, int port, const std::string
       bind(probe, address->ai_addr, address->ai_addrlen) == 0) {
     return absl::OkStatus();
   }
-  if (errno == EADDRINUSE)
+  if (errno == EADDRINUSE) {
     return absl::UnavailableError(
         fmt::format("port {} is in use; pick another with {}", port, flag));
-  if (errno == EADDRNOTAVAIL)
+  }
+  if (errno == EADDRNOTAVAIL) {
     return absl::InvalidArgumentError(
         fmt::format("--host {:?} is not an address of this machine", host));
+  }
   return absl::UnavailableError(fmt::format("cannot listen on {}: {}", HostAndPort(host, port),
                                             std::generic_category().message(errno)));
 }

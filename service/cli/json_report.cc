@@ -30,10 +30,11 @@ Json OriginJson(const analysis::Origin& origin) {
   json["op"] = TextOrNull(origin.op);
   json["why"] = TextOrNull(origin.why);
   json["source"] = nullptr;
-  if (origin.source)
+  if (origin.source) {
     json["source"] = {{"file", origin.source->file},
                       {"line", origin.source->line},
                       {"text", TextOrNull(origin.source->text)}};
+  }
   json["inputs"] = List(origin.inputs, [&](const analysis::Input& input) {
     return input.record ? ToJson(origin.attempt, origin.step, *input.record)
                         : Json{{"tensor", input.tensor}};

@@ -67,11 +67,13 @@ absl::Status PrintPills(const PillsOptions& options, Terminal terminal) {
   }
 
   if (any && options.format == Format::kTable) terminal.out << kBarLegend << '\n';
-  if (!any)
+  if (!any) {
     terminal.notes << "No record matches. `healthpill runs` lists the runs and their steps.\n";
-  if (rejects > 0)
+  }
+  if (rejects > 0) {
     fmt::print(terminal.notes, "{} got no record. `healthpill runs` says why.\n",
                Counted(rejects, "message"));
+  }
   return absl::OkStatus();
 }
 

@@ -32,8 +32,9 @@ std::string Headline(const Diagnosis& diagnosis) {
     return fmt::format("Run {} went wrong at {}, on rank {}.", run, StepOf(diagnosis.origin->step),
                        diagnosis.origin->attempt.rank);
   }
-  if (diagnosis.verdict == analysis::Verdict::kNoData)
+  if (diagnosis.verdict == analysis::Verdict::kNoData) {
     return run.empty() ? "No data." : fmt::format("No data for run {}.", run);
+  }
   return fmt::format("Run {} is healthy: {} on {}, {}.", run, Counted(diagnosis.steps, "step"),
                      Counted(diagnosis.ranks, "rank"), Counted(diagnosis.records, "record"));
 }
@@ -65,8 +66,9 @@ Lines PillLines(const Origin& origin, bool colour) {
                                  : fmt::format("{:{}}  in  {}", "not seen", SummaryHeader().size(),
                                                Printable(input.tensor)));
   }
-  if (origin.inputs.size() > kMostInputs)
+  if (origin.inputs.size() > kMostInputs) {
     lines.push_back(fmt::format("and {} more inputs", origin.inputs.size() - kMostInputs));
+  }
   return lines;
 }
 
@@ -100,10 +102,11 @@ Lines SpreadLines(const Diagnosis& diagnosis) {
                                   Abridged(spread.weights, 2, NameOf)));
     }
   }
-  if (diagnosis.spread.size() > kMostRanks)
+  if (diagnosis.spread.size() > kMostRanks) {
     lines.push_back(fmt::format(
         "and to {}",
         Counted(static_cast<int64_t>(diagnosis.spread.size() - kMostRanks), "more rank")));
+  }
   return lines;
 }
 
@@ -148,9 +151,10 @@ Lines UnfinishedLines(const Diagnosis& diagnosis) {
         Abridged(stuck.inputs, kMostInputs,
                  [&](const analysis::Input& input) { return with_shape(*input.record); })));
   }
-  if (diagnosis.unfinished.size() > 1)
+  if (diagnosis.unfinished.size() > 1) {
     lines.push_back(
         fmt::format("and so with {}", Counted(std::ssize(diagnosis.unfinished) - 1, "more rank")));
+  }
   return lines;
 }
 
@@ -180,9 +184,10 @@ Lines NoteLines(const Diagnosis& diagnosis) {
         "the last {} had no check for growth, stillness or drift, which would take too long",
         Counted(diagnosis.ranks_without_trends, "rank")));
   }
-  if (diagnosis.rejects > 0)
+  if (diagnosis.rejects > 0) {
     lines.push_back(fmt::format("{} got no record; `healthpill runs` says why",
                                 Counted(diagnosis.rejects, "message")));
+  }
   return lines;
 }
 
@@ -211,11 +216,12 @@ void PrintReport(const Diagnosis& diagnosis, std::ostream& out, bool colour) {
     }
     Lines why;
     if (!origin->why.empty()) why.push_back(origin->why);
-    if (!diagnosis.reached)
+    if (!diagnosis.reached) {
       why.push_back(
           fmt::format("gradients overflowed on more than {} steps in a row from here, so the loss "
                       "scale has collapsed",
                       analysis::kMostSkippedInARow));
+    }
     sections.Add("Why", why);
     if (origin->source) sections.Add("Source", SourceLines(*origin->source));
     sections.Add("Pills", PillLines(*origin, colour));

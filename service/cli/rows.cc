@@ -104,9 +104,10 @@ std::string SummaryHeader() { return Columns(Padded("pill"), "min", "max", "mean
 
 std::string SummaryColumns(const Summary& summary, bool colour) {
   const auto* pill = std::get_if<Pill>(&summary);
-  if (pill == nullptr)
+  if (pill == nullptr) {
     return Columns(Padded(std::holds_alternative<NanCount>(summary) ? "NaN count" : "no values"),
                    "", "", "", "");
+  }
   if (pill->finite() == 0) return Columns(Bar(*pill, colour), "", "", "", "");
   return Columns(Bar(*pill, colour), Number(pill->min), Number(pill->max), Number(pill->mean),
                  Number(std::sqrt(pill->variance)));

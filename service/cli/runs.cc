@@ -27,8 +27,9 @@ void PrintRejects(const std::vector<store::RejectGroup>& groups, std::ostream& o
                reject.step ? fmt::format(" at step {}", *reject.step) : "",
                Printable(reject.reason));
   }
-  if (groups.size() > kMostRejectsListed)
+  if (groups.size() > kMostRejectsListed) {
     fmt::print(out, "      and {} more\n", groups.size() - kMostRejectsListed);
+  }
 }
 
 // The name as it is stored, from one that may differ in case.
@@ -57,8 +58,9 @@ absl::Status PrintRuns(const std::filesystem::path& logdir, Terminal terminal) {
     return absl::OkStatus();
   }
   std::map<std::string, int64_t> last_writes;
-  for (const auto& attempt : attempts)
+  for (const auto& attempt : attempts) {
     last_writes[attempt.run] = std::max(last_writes[attempt.run], attempt.last_write_us);
+  }
   std::stable_sort(attempts.begin(), attempts.end(), [&](const auto& a, const auto& b) {
     return last_writes[a.run] < last_writes[b.run];
   });

@@ -37,8 +37,9 @@ absl::Status Check(Engine& engine) {
       const std::vector<std::byte> sample = MakeSample(dtype, pattern, kCheckedValues);
       const std::string fault =
           Disagreement(ReferencePill(dtype, sample), Reduce(engine, dtype, sample));
-      if (!fault.empty())
+      if (!fault.empty()) {
         return absl::DataLossError(fmt::format("wrong on {}: {}", Name(dtype), fault));
+      }
     }
   }
   return absl::OkStatus();
@@ -79,8 +80,9 @@ absl::Status RunSelftest(std::ostream& out) {
              Name(kTimedDTypes[1]), Name(kTimedDTypes[2]));
   int failures = 0;
   const auto report = [&](const std::string& name, const absl::Status& status) {
-    if (!status.ok())
+    if (!status.ok()) {
       fmt::print(out, "{:44} {:>8}  {}\n", name, "FAILED", std::string(status.message()));
+    }
     failures += status.ok() ? 0 : 1;
   };
   const std::string cpu = fmt::format("CPU ({})", cpu::InstructionSet());

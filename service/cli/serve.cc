@@ -34,9 +34,10 @@ absl::StatusOr<std::vector<std::string>> CheckedDebuggerAddresses(const ServeOpt
   std::vector<std::string> addresses;
   for (int offset = 0; offset < options.ranks; ++offset) {
     const int port = options.debugger_port == 0 ? 0 : options.debugger_port + offset;
-    if (port > kLastPort)
+    if (port > kLastPort) {
       return absl::InvalidArgumentError(
           fmt::format("--ranks runs past port {}; lower --debugger_port", kLastPort));
+    }
     if (port != 0 && port == options.port) {
       return absl::InvalidArgumentError(
           fmt::format("port {} is wanted for both gRPC and HTTP; pick another with --port", port));

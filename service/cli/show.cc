@@ -39,9 +39,10 @@ absl::StatusOr<std::string> Resolve(const std::vector<Record>& tensors, const st
   }
   if (same.size() == 1) return same[0];
   const std::vector<std::string>& candidates = same.empty() ? similar : same;
-  if (candidates.empty())
+  if (candidates.empty()) {
     return absl::NotFoundError(
         fmt::format("there is no tensor {:?}; `healthpill pills` lists them", typed));
+  }
   return absl::NotFoundError(fmt::format("{:?} names no single tensor; you may mean {}", typed,
                                          Abridged(candidates, kMostNeighbours, Printable)));
 }
@@ -54,8 +55,9 @@ absl::StatusOr<std::vector<Record>> History(store::Reader& reader,
   HP_RETURN_IF_ERROR(reader.ForEachStep(attempt, {.tensor = NamePattern::Exactly(tensor)},
                                         [&](const Step&, const std::vector<Record>& records) {
                                           history.push_back(records[0]);
-                                          for (const Record& record : records)
+                                          for (const Record& record : records) {
                                             analysis::KeepMoreTelling(history.back(), record);
+                                          }
                                         }));
   return history;
 }
@@ -64,8 +66,9 @@ absl::StatusOr<std::vector<Record>> History(store::Reader& reader,
 std::vector<Record> Condensed(const std::vector<Record>& history) {
   std::vector<Record> cells;
   for (size_t i = 0; i < history.size(); ++i) {
-    if (i * std::min(kSparklineCells, history.size()) / history.size() == cells.size())
+    if (i * std::min(kSparklineCells, history.size()) / history.size() == cells.size()) {
       cells.push_back(history[i]);
+    }
 
     analysis::KeepMoreTelling(cells.back(), history[i]);
   }
@@ -80,19 +83,22 @@ absl::Status AddPlaceInGraph(store::Reader& reader, const store::StoredAttempt& 
   for (const Graph& graph : graphs) {
     for (const Node& node : graph.nodes) {
       if (node.name == WithoutSlot(tensor)) producer = &node;
-      if (std::ranges::count(node.inputs, tensor) > 0)
+      if (std::ranges::count(node.inputs, tensor) > 0) {
         consumers.insert(node.op.ends_with("Retval") ? "the step's result"
                                                      : fmt::format("{} ({})", node.name, node.op));
+      }
     }
   }
   if (producer != nullptr) {
     sections.Add("Op", {Printable(producer->op)});
-    if (!producer->inputs.empty())
+    if (!producer->inputs.empty()) {
       sections.Add("Inputs", {Abridged(producer->inputs, kMostNeighbours, Printable)});
+    }
   }
-  if (!consumers.empty())
+  if (!consumers.empty()) {
     sections.Add("Consumers", {Abridged(std::vector(consumers.begin(), consumers.end()),
                                         kMostNeighbours, Printable)});
+  }
   HP_ASSIGN_OR_RETURN(const auto source,
                       analysis::FindSourceLine(reader, attempt, std::string(WithoutSlot(tensor))));
   if (source) sections.Add("Source", SourceLines(*source));

@@ -33,8 +33,9 @@ std::string NonFiniteCounts(const Summary& summary);
 template <class T, class Describe>
 std::string Abridged(const std::vector<T>& items, size_t most, Describe describe) {
   std::string text;
-  for (size_t i = 0; i < items.size() && i < most; ++i)
+  for (size_t i = 0; i < items.size() && i < most; ++i) {
     text.append(i == 0 ? "" : ", ").append(describe(items[i]));
+  }
   return items.size() > most ? text + " and " + std::to_string(items.size() - most) + " more"
                              : text;
 }

@@ -24,8 +24,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const std::string& host, i
   const int bound = port == 0                          ? server->bind_to_any_port(host)
                     : server->bind_to_port(host, port) ? port
                                                        : -1;
-  if (bound < 0)
+  if (bound < 0) {
     return absl::UnavailableError(absl::StrCat("cannot listen on port ", port, " of ", host));
+  }
   return std::unique_ptr<Server>(new Server(std::move(server), bound));
 }
 

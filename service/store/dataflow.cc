@@ -10,8 +10,9 @@ Dataflow::Dataflow(Graph graph) : graph_(std::move(graph)), consumers_(graph_.no
   for (const Node& node : graph_.nodes) by_name_[node.name] = &node;
   for (const Node& node : graph_.nodes) {
     for (const std::string& input : node.inputs) {
-      if (const Node* producer = Producer(input))
+      if (const Node* producer = Producer(input)) {
         consumers_[producer - graph_.nodes.data()].push_back(&node);
+      }
     }
   }
 }

@@ -162,8 +162,9 @@ void Inserter::AddRecordsOfOneStep(std::span<const RecordRow> rows) {
   for (std::span left = rows; !left.empty();) {
     const size_t count = left.size() >= kRowsInAStatement ? kRowsInAStatement : 1;
     database_.RunWith((count == 1 ? kInsertOne : kInsertMany).c_str(), [&](sqlite::Binder bind) {
-      for (size_t i = 0; i < count; ++i)
+      for (size_t i = 0; i < count; ++i) {
         BindRecord(bind, left[i].attempt_id, left[i].tensor_id, *left[i].record, shapes[i]);
+      }
     });
     inserted += database_.changed_rows();
     left = left.subspan(count);

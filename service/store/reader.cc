@@ -22,8 +22,10 @@ Summary ReadSummary(Row& row) {
   if (!nan) return {};
   if (!count) return NanCount{static_cast<uint64_t>(*nan)};
   Pill pill{.count = static_cast<uint64_t>(*count), .nan = static_cast<uint64_t>(*nan)};
-  for (uint64_t* field : {&pill.neg_inf, &pill.negative, &pill.zero, &pill.positive, &pill.pos_inf})
+  for (uint64_t* field :
+       {&pill.neg_inf, &pill.negative, &pill.zero, &pill.positive, &pill.pos_inf}) {
     *field = row.Int();
+  }
   for (double* field : {&pill.min, &pill.max, &pill.mean, &pill.variance}) *field = row.Real();
   return pill;
 }
@@ -81,15 +83,17 @@ absl::Status Reader::ForEachStep(const StoredAttempt& attempt, const RecordFilte
       for (size_t size = 0; step != steps.end() && size < kRecordsInABatch; ++step, ++size) {
         if (filter.only_bad && step->bad_records == 0) continue;
         std::vector<Record>& records = batch.emplace_back(&*step, std::vector<Record>()).second;
-        for (const auto& [first, last] : ranges)
+        for (const auto& [first, last] : ranges) {
           AppendRecords(attempt.id, step->number, first, last, records);
+        }
         size += records.size();
       }
     }
     HP_RETURN_IF_ERROR(database_.TakeStatus());
     for (auto& [read, records] : batch) {
-      if (filter.only_bad)
+      if (filter.only_bad) {
         std::erase_if(records, [](const Record& record) { return !HasNonFinite(record.summary); });
+      }
       SortByOrder(records);
       if (!records.empty()) visit(*read, records);
     }

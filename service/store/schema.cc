@@ -129,8 +129,9 @@ std::string EncodeShape(const Shape& shape) { return fmt::to_string(fmt::join(sh
 Shape DecodeShape(const std::string& text) {
   Shape shape;
   const char* end = text.data() + text.size();
-  for (const char* at = text.data(); at < end; ++at)
+  for (const char* at = text.data(); at < end; ++at) {
     at = std::from_chars(at, end, shape.emplace_back()).ptr;
+  }
   return shape;
 }
 
@@ -142,15 +143,17 @@ std::vector<std::string> DecodeNames(const std::string& text) {
 
 std::string EncodeFrames(const std::vector<Frame>& frames) {
   nlohmann::json list = nlohmann::json::array();
-  for (const Frame& frame : frames)
+  for (const Frame& frame : frames) {
     list.push_back(nlohmann::json::array({frame.file, frame.line, frame.function}));
+  }
   return Dump(list);
 }
 
 std::vector<Frame> DecodeFrames(const std::string& text) {
   std::vector<Frame> frames;
-  for (const nlohmann::json& frame : nlohmann::json::parse(text))
+  for (const nlohmann::json& frame : nlohmann::json::parse(text)) {
     frames.push_back({frame.at(0), frame.at(1), frame.at(2)});
+  }
   return frames;
 }
 

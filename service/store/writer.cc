@@ -109,8 +109,9 @@ void Writer::Store(std::vector<Item>& items) {
     std::this_thread::sleep_for(options_.commit_delay);
   }
 
-  if (failing_since_)
+  if (failing_since_) {
     spdlog::warn("the store is writing again; `healthpill runs` lists what it missed");
+  }
   failing_since_.reset();
   discarded_.clear();
 }

@@ -136,8 +136,9 @@ absl::Status Replay(std::string_view recording, const std::string& address) {
   while (!recording.empty()) {
     uint32_t size = 0;
     if (recording.size() >= kHeaderBytes) std::memcpy(&size, &recording[1], sizeof size);
-    if (recording.size() < kHeaderBytes + size)
+    if (recording.size() < kHeaderBytes + size) {
       return absl::DataLossError("the recording is cut short");
+    }
     const char kind = recording[0];
     const std::string_view message = recording.substr(kHeaderBytes, size);
     recording.remove_prefix(kHeaderBytes + size);

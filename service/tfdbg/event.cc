@@ -171,8 +171,9 @@ absl::Status ReadEvent(SliceReader message, Event& event) {
         kind != Event::Kind::kOther && kind != event.kind) {
       event = {.kind = kind, .wall_time_us = event.wall_time_us};  // A oneof: the last one counts.
     }
-    if (!whole || !ReadBody(field, event))
+    if (!whole || !ReadBody(field, event)) {
       return absl::InvalidArgumentError("the message is not a well-formed Event");
+    }
   }
   return absl::OkStatus();
 }

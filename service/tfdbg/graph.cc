@@ -47,8 +47,9 @@ DebuggerNodes FindDebuggerNodes(const tensorflow::GraphDef& graph) {
     const std::string tensor = WithSlot(Attribute(node, "tensor_name").s());
     const std::string watched(WithoutSlot(tensor));
     std::vector<std::string>& gates = found.gates[watched];
-    if (Attribute(node, "gated_grpc").b())
+    if (Attribute(node, "gated_grpc").b()) {
       gates.push_back(fmt::format("{}:{}", tensor.substr(watched.size() + 1), node.op()));
+    }
   }
   return found;
 }
@@ -94,8 +95,9 @@ IncomingGraph::Progress IncomingGraph::Add(SliceReader chunk) {
 
 absl::Status IncomingGraph::AddDevice(const std::string& graph_def, std::vector<Node>& gated) {
   tensorflow::GraphDef graph;
-  if (!graph.ParseFromString(graph_def))
+  if (!graph.ParseFromString(graph_def)) {
     return absl::InvalidArgumentError("a graph is not a well-formed GraphDef");
+  }
 
   DebuggerNodes debugger = FindDebuggerNodes(graph);
   for (const NodeDef& definition : graph.node()) {
@@ -126,8 +128,9 @@ absl::Status IncomingGraph::AddDevice(const std::string& graph_def, std::vector<
 
 std::vector<Node> IncomingGraph::TakeNodes() {
   for (const auto& [index, edge] : std::exchange(received_, {})) {
-    if (const auto sent = sent_.find(edge); sent != sent_.end())
+    if (const auto sent = sent_.find(edge); sent != sent_.end()) {
       nodes_[index].inputs = {sent->second};
+    }
   }
   sent_.clear();
   return std::exchange(nodes_, {});

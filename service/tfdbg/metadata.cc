@@ -19,8 +19,9 @@ absl::StatusOr<StepMetadata> ParseStepMetadata(const std::string& text) try {
   metadata.session_run_index = fields.at("session_run_index").get<int64_t>();
   metadata.executor_step_index = fields.value("executor_step_index", metadata.session_run_index);
   // Wrappers always send -1, and hooks always 0.
-  if (const auto step = fields.value("global_step", int64_t{0}); step > 0)
+  if (const auto step = fields.value("global_step", int64_t{0}); step > 0) {
     metadata.global_step = step;
+  }
   json signature;
   for (const char* key : {"input_names", "output_names", "target_nodes"}) {
     signature[key] = fields.value(key, std::vector<std::string>());

@@ -25,8 +25,9 @@ using RoleMap = std::unordered_map<std::string, Role>;
 Role RoleByItself(const Dataflow& flow, const Node& node) {
   if (node.op == "Const") return Role::kOther;
   if (flow.VariableBehind(&node) != nullptr || IsOptimizerUpdate(node) ||
-      node.op == "ReadVariableOp")
+      node.op == "ReadVariableOp") {
     return Role::kWeight;
+  }
   return InGradientScope(node.name) ? Role::kGradient : Role::kActivation;
 }
 
@@ -35,8 +36,9 @@ void MarkOptimizerState(const Dataflow& flow, RoleMap& roles) {
   std::unordered_set<const Node*> state;
   for (const Node& update : flow.graph().nodes) {
     for (size_t i = 1; IsOptimizerUpdate(update) && i < update.inputs.size(); ++i) {
-      if (const Node* variable = flow.VariableBehind(flow.Producer(update.inputs[i])))
+      if (const Node* variable = flow.VariableBehind(flow.Producer(update.inputs[i]))) {
         state.insert(variable);
+      }
     }
   }
   for (const Node& node : flow.graph().nodes) {

@@ -38,14 +38,16 @@ Roster::Roster(Options options, store::Reader reader, store::Writer& writer,
       writer_(writer),
       reader_(std::move(reader)),
       stored_(std::move(stored)) {
-  for (const Attempt& attempt : stored_)
+  for (const Attempt& attempt : stored_) {
     attempt_counts_[{attempt.run, attempt.rank}] = attempt.number + 1;
+  }
 }
 
 Roster::~Roster() {
   for (auto& [key, seat] : seats_) {
-    if (!seat.held.empty())
+    if (!seat.held.empty()) {
       StoreHeld(seat, seat.trainers.empty() ? AddTrainer(seat) : *seat.trainers.back());
+    }
   }
 }
 
@@ -71,8 +73,9 @@ Trainer& Roster::Claim(const Sender& sender, int64_t step, bool brings_graph) {
     // A new process would have sent its graph, so this may be another thread of the old one.
     if (previous != nullptr && !brings_graph && !seat.claimed.contains(previous)) {
       trainer->graphs = previous->graphs;
-      for (const auto& [signature, known] : trainer->graphs)
+      for (const auto& [signature, known] : trainer->graphs) {
         writer_.Write(trainer->attempt, known->graph);
+      }
     }
   }
   seat.claimed.insert(trainer);
@@ -152,8 +155,9 @@ Trainer& Roster::AddTrainer(Seat& seat) {
   Attempt attempt = Identify(seat.sender);
   if (!attempt.named) {
     UnnamedRun& run = unnamed_runs_[seat.sender.host];
-    if (run.name.empty() || run.ranks.contains(attempt.rank))
+    if (run.name.empty() || run.ranks.contains(attempt.rank)) {
       run = {.name = UniqueRunName(seat.sender.host)};
+    }
     run.ranks.insert(attempt.rank);
     attempt.run = run.name;
   }
@@ -181,8 +185,9 @@ Attempt Roster::Identify(const Sender& sender) const {
 void Roster::WarnOfRival(const Sender& sender, Trainer& trainer) {
   const Attempt& attempt = *trainer.attempt;
   if (attempt.number + 1 == attempt_counts_[{attempt.run, attempt.rank}] ||
-      !trainer.warnings.insert("rival").second)
+      !trainer.warnings.insert("rival").second) {
     return;
+  }
   spdlog::warn(
       "{} and another trainer are both rank {} of run {:?}, and only the later one is diagnosed; "
       "give each its own port with --ranks",
@@ -190,8 +195,9 @@ void Roster::WarnOfRival(const Sender& sender, Trainer& trainer) {
 }
 
 void Roster::StoreHeld(Seat& seat, const Trainer& trainer) {
-  for (Entry& entry : std::exchange(seat.held, {}))
+  for (Entry& entry : std::exchange(seat.held, {})) {
     writer_.Write(trainer.attempt, std::move(entry));
+  }
 }
 
 }  // namespace healthpill::tfdbg

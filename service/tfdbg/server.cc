@@ -155,8 +155,9 @@ class Server::Call {
   // Valid until ReleaseMessage.
   SliceReader Message() {
     static_cast<void>(message_.Dump(&owners_));
-    for (const grpc::Slice& owner : owners_)
+    for (const grpc::Slice& owner : owners_) {
       slices_.push_back(std::as_bytes(std::span(owner.begin(), owner.size())));
+    }
     return SliceReader(slices_);
   }
 

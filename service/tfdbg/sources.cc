@@ -13,8 +13,9 @@ std::vector<Frame> ToFrames(const tensorflow::CodeDef& code,
     return strings.contains(id) ? strings.at(id) : std::string();
   };
   std::vector<Frame> frames;
-  for (const auto& trace : code.traces())
+  for (const auto& trace : code.traces()) {
     frames.push_back({text(trace.file_id()), trace.lineno(), text(trace.function_id())});
+  }
   return frames;
 }
 
@@ -41,8 +42,9 @@ absl::StatusOr<std::vector<Entry>> ReadSourceFiles(SliceReader debugged_source_f
     return absl::InvalidArgumentError("source files are not well-formed DebuggedSourceFiles");
   }
   std::vector<Entry> entries;
-  for (const auto& file : files.source_files())
+  for (const auto& file : files.source_files()) {
     entries.emplace_back(SourceFile{file.file_path(), absl::StrJoin(file.lines(), "\n")});
+  }
   return entries;
 }
 

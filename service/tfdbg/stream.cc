@@ -92,8 +92,9 @@ void Stream::Close(std::function<void()> stored) {
            absl::DataLossError(fmt::format("the stream ended after {} of its {} chunks",
                                            unfinished.chunks_seen, unfinished.chunks)));
   }
-  if (incoming_graph_.incomplete())
+  if (incoming_graph_.incomplete()) {
     Refuse("", absl::DataLossError("the stream ended before a graph's last chunk"));
+  }
   if (trainer_ != nullptr) {
     EndStep();
     backend_.roster.Release(sender_, *trainer_);
@@ -167,11 +168,13 @@ absl::StatusOr<ChunkMetadata> Stream::ChunkMetadataOf(const Event& event) {
     return absl::InvalidArgumentError(
         fmt::format("an event has {} tensors in place of one", event.values));
   }
-  if (const auto found = chunk_metadata_.find(event.plugin_json); found != chunk_metadata_.end())
+  if (const auto found = chunk_metadata_.find(event.plugin_json); found != chunk_metadata_.end()) {
     return found->second;
+  }
   HP_ASSIGN_OR_RETURN(ChunkMetadata metadata, ParseChunkMetadata(event.plugin_json));
-  if (chunk_metadata_.size() < kMostCachedChunkMetadata)
+  if (chunk_metadata_.size() < kMostCachedChunkMetadata) {
     chunk_metadata_.emplace(event.plugin_json, metadata);
+  }
   return metadata;
 }
 
@@ -241,8 +244,9 @@ void Stream::BeginStep(Step step, const std::string& signature) {
     // Threads that share a Session share its stream too, and may overtake one another.
     const bool overtaken =
         step_source_ == StepSource::kMetadata && step.number > earlier_steps_end_;
-    if (step.number <= trainer_->last_step && !overtaken)
+    if (step.number <= trainer_->last_step && !overtaken) {
       backend_.roster.Release(sender_, *std::exchange(trainer_, nullptr));
+    }
   }
   if (trainer_ == nullptr) {
     trainer_ = &backend_.roster.Claim(sender_, step.number, !nodes.empty());
@@ -255,8 +259,9 @@ void Stream::BeginStep(Step step, const std::string& signature) {
   if (!nodes.empty()) {
     // Even a signature that we know may be a new Session's, with another model behind it.
     int64_t number = 0;
-    for (const auto& [other, known] : trainer_->graphs)
+    for (const auto& [other, known] : trainer_->graphs) {
       number = std::max(number, known->graph.number + 1);
+    }
     const auto& added = trainer_->graphs[signature] =
         std::make_shared<KnownGraph>(Graph{number, signature, std::move(nodes)});
     backend_.writer.Write(trainer_->attempt, added->graph);
@@ -268,10 +273,12 @@ void Stream::BeginStep(Step step, const std::string& signature) {
   if (graph_) step.graph = graph_->graph.number;
   step_ = step;
   chunks_in_step_ = 0;
-  if (IsSampled())
+  if (IsSampled()) {
     open_step_ = std::make_shared<OpenStep>(backend_.writer, trainer_->attempt, step_, ending_);
-  for (const Reject& reject : std::exchange(early_rejects_, {}))
+  }
+  for (const Reject& reject : std::exchange(early_rejects_, {})) {
     Refuse(reject.tensor, absl::InvalidArgumentError(reject.reason));
+  }
 }
 
 void Stream::EndStep() {
@@ -321,8 +328,9 @@ void Stream::Refuse(std::string tensor, const absl::Status& reason) {
 }
 
 void Stream::WarnOnce(const std::string& warning) {
-  if (trainer_->warnings.size() >= kMostWarnings || !trainer_->warnings.insert(warning).second)
+  if (trainer_->warnings.size() >= kMostWarnings || !trainer_->warnings.insert(warning).second) {
     return;
+  }
   const char* more =
       trainer_->warnings.size() == kMostWarnings ? " (any more are left to `healthpill runs`)" : "";
   spdlog::warn("run {:?}, rank {}, step {}: {}{}", trainer_->attempt->run, trainer_->attempt->rank,

@@ -44,16 +44,18 @@ absl::Status Malformed(fmt::format_string<Arguments...> reason, Arguments&&... a
 }
 
 absl::StatusOr<uint64_t> BytesIn(const Shape& shape, DType dtype) {
-  if (shape.size() > kMaxDimensions)
+  if (shape.size() > kMaxDimensions) {
     return Malformed("it has more than {} dimensions", kMaxDimensions);
+  }
   if (std::any_of(shape.begin(), shape.end(), [](int64_t size) { return size < 0; })) {
     return Malformed("its shape [{}] has a negative dimension", fmt::join(shape, ","));
   }
   if (!IsNumeric(dtype) || std::count(shape.begin(), shape.end(), 0) > 0) return 0;
   auto bytes = static_cast<int64_t>(ElementBytes(dtype));
   for (const int64_t size : shape) {
-    if (__builtin_mul_overflow(bytes, size, &bytes))
+    if (__builtin_mul_overflow(bytes, size, &bytes)) {
       return Malformed("its shape [{}] is too large", fmt::join(shape, ","));
+    }
   }
   return bytes;
 }
@@ -64,12 +66,14 @@ absl::Status ReadNumericSummary(const std::string& bytes, Record& record) {
   std::memcpy(fields.data(), bytes.data(), bytes.size());
   for (size_t i = 0; i < fields.size(); ++i) {
     const bool whole = fields[i] >= 0 && fields[i] < 0x1p63 && fields[i] == std::floor(fields[i]);
-    if (!whole && (i < kMin || i > kVariance))
+    if (!whole && (i < kMin || i > kVariance)) {
       return Malformed("its summary has {} where a count belongs", fields[i]);
+    }
   }
   const auto count = [&](size_t field) { return static_cast<uint64_t>(fields[field]); };
-  if (count(kRank) != fields.size() - kSummaryFields)
+  if (count(kRank) != fields.size() - kSummaryFields) {
     return Malformed("its summary's length does not fit its rank");
+  }
 
   record.dtype = FromDataType(static_cast<int64_t>(count(kDataType)));
   record.shape = Shape(fields.begin() + kSummaryFields, fields.end());
@@ -111,8 +115,9 @@ absl::StatusOr<IncomingTensor> IncomingTensor::Begin(Engine& engine, const Event
   record.tensor = TensorName(first.node_name);
   record.dtype = dtype;
   record.shape = first.shape;
-  if (WithoutSlot(record.tensor).size() == record.tensor.size())
+  if (WithoutSlot(record.tensor).size() == record.tensor.size()) {
     return Malformed("its name is not of the form node:slot:DebugOp");
+  }
 
   const std::string_view op =
       std::string_view(first.node_name).substr(first.node_name.rfind(':') + 1);
@@ -129,8 +134,9 @@ absl::StatusOr<IncomingTensor> IncomingTensor::Begin(Engine& engine, const Event
     tensor.content_ = Content::kNumericSummary;
     tensor.keeps_bytes_ = true;
   } else if (op == "DebugNanCount") {
-    if (dtype != DType::kInt64 || tensor.expected_bytes_ != sizeof(int64_t))
+    if (dtype != DType::kInt64 || tensor.expected_bytes_ != sizeof(int64_t)) {
       return Malformed("its count of NaN is not one int64");
+    }
     tensor.content_ = Content::kNanCount;
     tensor.keeps_bytes_ = true;
   } else {
@@ -140,14 +146,17 @@ absl::StatusOr<IncomingTensor> IncomingTensor::Begin(Engine& engine, const Event
 }
 
 absl::Status IncomingTensor::Add(const Event& chunk) {
-  if (chunk.dtype != data_type_ || chunk.shape != record_.shape)
+  if (chunk.dtype != data_type_ || chunk.shape != record_.shape) {
     return Malformed("its chunks differ in dtype or shape");
+  }
   if (!IsNumeric(*record_.dtype)) return absl::OkStatus();
-  if (chunk.has_listed_numbers)
+  if (chunk.has_listed_numbers) {
     return Malformed("its values are in a field such as float_val, not in tensor_content");
+  }
   received_bytes_ += chunk.payload.size();
-  if (received_bytes_ > expected_bytes_)
+  if (received_bytes_ > expected_bytes_) {
     return Malformed("it has more than the {} bytes that its shape calls for", expected_bytes_);
+  }
   if (keeps_bytes_) bytes_ += ToString(chunk.payload);
   if (reduction_) reduction_->Add(chunk.payload);
   return absl::OkStatus();

@@ -53,8 +53,9 @@ void RunPipeline(Mistake mistake) {
   Check(cudaMemcpyAsync(device, host, kBytes, cudaMemcpyHostToDevice, copy.get()));
   if (mistake == Mistake::kEarlyBufferReuse) host[0] = -1;
   Check(cudaEventRecord(copied.get(), copy.get()));
-  if (mistake != Mistake::kMissingEventWait)
+  if (mistake != Mistake::kMissingEventWait) {
     Check(cudaStreamWaitEvent(compute.get(), copied.get()));
+  }
   const cudaLaunchConfig_t config{.gridDim = 1, .blockDim = kThreads, .stream = compute.get()};
   Check(cudaLaunchKernelEx(&config, Reverse, device, mistake != Mistake::kMissingBarrier));
   if (mistake == Mistake::kDivergentBarrier) Check(cudaLaunchKernelEx(&config, WaitInOneWarp));

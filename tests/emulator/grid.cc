@@ -92,8 +92,9 @@ void FinishSwitch(void* fake_stack) {
     if (__sanitizer_start_switch_fiber != nullptr) {
       __sanitizer_start_switch_fiber(&fake_stack, fiber.stack, fiber.stack_bytes);
     }
-    if (__tsan_switch_to_fiber != nullptr)
+    if (__tsan_switch_to_fiber != nullptr) {
       __tsan_switch_to_fiber(fiber.tsan, kSwitchWithoutSynchronizing);
+    }
     running = &fiber;
     if (first_time != nullptr) setcontext(first_time);
     JumpTo(fiber);

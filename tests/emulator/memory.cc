@@ -107,8 +107,9 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
     const void* on_host = upload ? from : to;
     const int device = LocationOf(upload ? to : from, bytes);
     if (device < 0 || LocationOf(on_host, bytes) >= 0) return cudaErrorInvalidValue;
-    if (LocationOf(on_host, bytes) == kPageable)
+    if (LocationOf(on_host, bytes) == kPageable) {
       Fail("a copy of pageable memory would block the host");
+    }
 
     const auto* first = static_cast<const char*>(from);
     std::vector<char> promised(first, first + (upload ? bytes : 0));

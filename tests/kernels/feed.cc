@@ -47,8 +47,9 @@ void ExpectRightPills(Engine& engine, const std::vector<Case>& tensors, size_t m
   pills.reserve(tensors.size());
   for (const Case& tensor : tensors) pills.push_back(Feed(engine, tensor, max_chunk, random));
   engine.Flush();
-  for (size_t i = 0; i < tensors.size(); ++i)
+  for (size_t i = 0; i < tensors.size(); ++i) {
     EXPECT_TRUE(MatchesReference(tensors[i], pills[i].get()));
+  }
 }
 
 }  // namespace healthpill

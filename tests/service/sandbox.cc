@@ -27,8 +27,9 @@ std::vector<StoredRecord> Sandbox::Records(const store::RecordFilter& filter) co
   std::vector<StoredRecord> all;
   for (const store::StoredAttempt& attempt : attempts) {
     const auto collect = [&](const Step&, const std::vector<Record>& records) {
-      for (const Record& record : records)
+      for (const Record& record : records) {
         all.push_back({record, attempt.run, attempt.rank, attempt.number});
+      }
     };
     EXPECT_EQ(reader.ForEachStep(attempt, filter, collect), absl::OkStatus());
   }
@@ -50,8 +51,9 @@ std::vector<std::string> Sandbox::Rejects() const {
   std::vector<std::string> rejects;
   for (const store::StoredAttempt& attempt : attempts) {
     const std::vector<store::RejectGroup> groups = reader.Rejects(attempt).value();
-    for (const store::RejectGroup& group : groups)
+    for (const store::RejectGroup& group : groups) {
       rejects.push_back(group.first.tensor + ": " + group.first.reason);
+    }
   }
   return rejects;
 }

@@ -30,14 +30,16 @@ INSTANTIATE_TEST_SUITE_P(Cpu, EachInstructionSetTest,
                          [](const auto& target) { return hwy::TargetName(target.param); });
 
 TEST_P(EachInstructionSetTest, MatchesTheReferenceForEveryDType) {
-  for (const Case& tensor : DTypeCases())
+  for (const Case& tensor : DTypeCases()) {
     EXPECT_TRUE(MatchesReference(tensor, cpu::Reduce(tensor.dtype, tensor.bytes)));
+  }
 }
 
 TEST_P(EachInstructionSetTest, MatchesTheReferenceInHardCases) {
   for (const size_t count : {5, 64, 30'001}) {
-    for (const Case& tensor : HardCases(count))
+    for (const Case& tensor : HardCases(count)) {
       EXPECT_TRUE(MatchesReference(tensor, cpu::Reduce(tensor.dtype, tensor.bytes)));
+    }
   }
 }
 

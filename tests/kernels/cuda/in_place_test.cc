@@ -29,16 +29,18 @@ class InPlaceTest : public testing::Test {
     std::vector<Resident> residents;
     std::vector<DeviceTensor> tensors;
     tensors.reserve(cases.size());
-    for (const Case& tensor : cases)
+    for (const Case& tensor : cases) {
       tensors.push_back(residents.emplace_back(tensor, tensors.size() % 5).tensor());
+    }
     return reducer_->Collect(reducer_->Enqueue(tensors, stream_.get()).value()).value();
   }
 
   void ExpectRightPills(const std::vector<Case>& cases) {
     const std::vector<Tally> tallies = Reduce(cases);
     ASSERT_EQ(tallies.size(), cases.size());
-    for (size_t i = 0; i < cases.size(); ++i)
+    for (size_t i = 0; i < cases.size(); ++i) {
       EXPECT_TRUE(MatchesReference(cases[i], ToPill(tallies[i])));
+    }
   }
 
   std::unique_ptr<InPlaceReducer> reducer_ = InPlaceReducer::Create(0, 1024).value();
@@ -98,8 +100,9 @@ TEST_F(InPlaceTest, RefusesWhenFullAndReusesCollectedSlots) {
     ASSERT_FALSE(waiting.empty());
     ++refusals;
     const std::vector<Tally> tallies = small->Collect(waiting.front().first).value();
-    for (const Tally& tally : tallies)
+    for (const Tally& tally : tallies) {
       EXPECT_TRUE(MatchesReference(cases[waiting.front().second], ToPill(tally)));
+    }
     waiting.pop_front();
   }
   EXPECT_GT(refusals, 5);

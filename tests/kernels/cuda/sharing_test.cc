@@ -89,8 +89,9 @@ TEST_F(SharingTest, AllBuffersAreInFlightAtOnceAndThenTheSenderWaits) {
     Feed(*engine, tensor_);
     engine->Flush();
   }
-  while (emulator::CurrentUsage().launches < before + 2 * int64_t{Card::kBuffers})
+  while (emulator::CurrentUsage().launches < before + 2 * int64_t{Card::kBuffers}) {
     std::this_thread::sleep_for(1ms);
+  }
   auto sender = std::async(std::launch::async, [&] { return Feed(*engine, tensor_); });
   EXPECT_EQ(sender.wait_for(30ms), std::future_status::timeout);
   emulator::Hold(0, false);

@@ -227,10 +227,11 @@ TEST_P(CauseTest, AdamsSecondMomentIsBlamedThoughTheWeightStaysFinite) {
             {"v", "VariableV2"},
             {"g", "Mul", {"w"}},
             {"update", "ApplyAdam", {"w", "v", "g"}}});
-  for (int step = 0; step < 5; ++step)
+  for (int step = 0; step < 5; ++step) {
     story_.Step({Weight("w", {1, 2}),
                  {"v", {1, step > 2 ? kInf : 1}, Role::kOptimizer},
                  Gradient("g", {1, step == 2 ? 1e21 : 1})});
+  }
   EXPECT_EQ(story_.Origin(), "0/3 v:0");
   EXPECT_EQ(story_.Diagnose().origin->why, "an optimizer update");
 }

@@ -45,8 +45,9 @@ class Model {
     for (std::vector<Node> waiting(nodes_.begin(), nodes_.end() - 1); !waiting.empty();) {
       const auto node = waiting.begin() + static_cast<int>(random_() % waiting.size());
       if (!std::ranges::all_of(node->inputs,
-                               [&](const std::string& input) { return values.contains(input); }))
+                               [&](const std::string& input) { return values.contains(input); })) {
         continue;
+      }
       if (node->name == "gradient" && waiting.size() > 1) continue;
       const double value = values[node->name] =
           node->name == faulty ? fault : Compute(*node, values, weight);
@@ -71,8 +72,9 @@ class Model {
     if (node.name == "w") return weight;
     if (node.name == "x") return 1;
     if (node.name == "unused") return NAN;
-    if (node.op == "_Arg")
+    if (node.op == "_Arg") {
       return random_() % 3 == 0 ? 0 : -INFINITY;  // Some batches need no padding.
+    }
     if (node.op == "Softmax") return std::exp(sum) / (std::exp(sum) + 1);
     return sum / 2;
   }

@@ -62,9 +62,10 @@ std::string Story::Origin() {
 std::vector<std::string> Story::Warnings() {
   std::vector<std::string> warnings;
   const Diagnosis diagnosis = Diagnose();
-  for (const Warning& warning : diagnosis.warnings)
+  for (const Warning& warning : diagnosis.warnings) {
     warnings.push_back(std::string(warning.kind) + " " + std::to_string(warning.rank) + " " +
                        warning.tensor);
+  }
   return warnings;
 }
 

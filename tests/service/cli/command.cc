@@ -64,8 +64,9 @@ void ExpectRow(const json& expected, const json& row) {
   }
   std::vector<json> fields;
   for (const char* name : {"count", "nan", "neg_inf", "negative", "zero", "positive", "pos_inf",
-                           "min", "max", "mean", "variance"})
+                           "min", "max", "mean", "variance"}) {
     fields.push_back(row[name]);
+  }
   EXPECT_EQ(Disagreement(ToPill({pill.begin() + 1, pill.end()}), ToPill(fields)), "");
 }
 

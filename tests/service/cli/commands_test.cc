@@ -86,8 +86,9 @@ TEST_F(CommandsTest, MistakesExitWithTwoAndNameTheirCause) {
       {{"serve", "--gpu_pinned_bytes", "1KiB"}, "--gpu_pinned_bytes"},
       {{"serve", "--debugger_port", "65535", "--ranks", "2"}, "runs past port"},
   };
-  for (const auto& [arguments, cause] : mistakes)
+  for (const auto& [arguments, cause] : mistakes) {
     EXPECT_THAT(Command(sandbox_, arguments), testing::FieldsAre(2, "", HasSubstr(cause)));
+  }
   EXPECT_THAT(Command({"runs", "--logdir", sandbox_.logdir() / "absent"}),
               testing::FieldsAre(2, "", HasSubstr("there is no store")));
 }

@@ -145,8 +145,9 @@ TEST(RanksTest, EachPortIsARank) {
 }
 
 TEST(CleanHostTest, TakesAnAddressAsPeopleTypeIt) {
-  for (const char* host : {"127.0.0.1", " LocalHost ", "grpc://localhost", "HTTP://127.0.0.1/"})
+  for (const char* host : {"127.0.0.1", " LocalHost ", "grpc://localhost", "HTTP://127.0.0.1/"}) {
     EXPECT_EQ(CleanHost(host).value(), "127.0.0.1");
+  }
   EXPECT_EQ(CleanHost("[::1]").value(), "::1");
   EXPECT_THAT(CleanHost("localhost:6064").status().ToString(), HasSubstr("--debugger_port"));
 }

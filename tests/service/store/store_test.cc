@@ -95,8 +95,9 @@ TEST_F(StoreTest, FiltersCombineAndRecordsComeInOrder) {
   Commit();
   const auto found = [&](const RecordFilter& filter) {
     std::string keys;
-    for (const Record& record : sandbox_.Records(filter))
+    for (const Record& record : sandbox_.Records(filter)) {
       keys += std::to_string(record.step) + record.tensor + " ";
+    }
     return keys;
   };
   EXPECT_EQ(found({.step = 1}), "1ab:0 1b:0 1a:0 ");

@@ -68,8 +68,9 @@ void StreamHarness::Restart(const Options& options) {
 
 std::optional<std::string> StreamHarness::Send(Stream& stream, const std::string& message) {
   std::vector<Slice> slices;
-  for (SliceReader bytes(std::as_bytes(std::span(message))); !bytes.empty();)
+  for (SliceReader bytes(std::as_bytes(std::span(message))); !bytes.empty();) {
     slices.push_back(bytes.Next(1 + slices.size() % 11));
+  }
   return stream.Receive(SliceReader(slices));
 }
 

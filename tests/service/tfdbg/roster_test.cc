@@ -23,8 +23,9 @@ class RosterTest : public StreamHarness {
   // "rank/step" of each record, for each run.
   std::multiset<std::string> Runs() const {
     std::map<std::string, std::string> runs;
-    for (const StoredRecord& record : sandbox_.Records())
+    for (const StoredRecord& record : sandbox_.Records()) {
       runs[record.run] += std::to_string(record.rank) + "/" + std::to_string(record.step) + " ";
+    }
     std::multiset<std::string> contents;
     for (const auto& [name, content] : runs) contents.insert(content);
     return contents;
@@ -32,8 +33,9 @@ class RosterTest : public StreamHarness {
 };
 
 TEST(ParsePathTest, TakesRunAndRankAsPeopleWriteThem) {
-  for (const char* path : {"/exp1/rank3", "/exp1/rank3/", "//exp1/Rank_3", "/ exp1 /RANK-03"})
+  for (const char* path : {"/exp1/rank3", "/exp1/rank3/", "//exp1/Rank_3", "/ exp1 /RANK-03"}) {
     EXPECT_THAT(ParsePath(path), FieldsAre("exp1", 3));
+  }
   EXPECT_THAT(ParsePath("/team/опыт 1"), FieldsAre("team/опыт 1", std::nullopt));
   EXPECT_THAT(ParsePath("/rank2"), FieldsAre("", 2));
   EXPECT_THAT(ParsePath("/frank2"), FieldsAre("frank2", std::nullopt));
