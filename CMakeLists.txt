@@ -9,6 +9,12 @@ add_subdirectory(kernels)
 add_subdirectory(proto)
 add_subdirectory(service)
 
+option(HEALTHPILL_PYTHON "Build the Python package, which needs nanobind" ${SKBUILD})
+if(HEALTHPILL_PYTHON)
+  include(cmake/Python.cmake)
+  add_subdirectory(python)
+endif()
+
 include(CTest)
 if(BUILD_TESTING)
   add_subdirectory(bench)

@@ -11,12 +11,12 @@ find_package(Threads REQUIRED)
 
 add_library(healthpill_kernels STATIC
   cpu/keep_denormals.cc cpu/parallel.cc cpu/reduce.cc
-  dtype.cc engine.cc known_answers.cc pill.cc pipeline.cc reference.cc samples.cc)
+  dtype.cc engine.cc known_answers.cc pill.cc pipeline.cc reference.cc samples.cc strided.cc)
 add_library(healthpill::kernels ALIAS healthpill_kernels)
 cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH root)
 target_include_directories(healthpill_kernels PUBLIC ${root})
 target_link_libraries(healthpill_kernels
-  PUBLIC absl::status absl::statusor
+  PUBLIC absl::function_ref absl::inlined_vector absl::status absl::statusor
   PRIVATE absl::str_format absl::strings hwy::hwy Threads::Threads)
 
 if(HEALTHPILL_WITH_CUDA)

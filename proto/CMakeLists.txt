@@ -1,15 +1,31 @@
+find_package(PkgConfig REQUIRED)
 find_package(Protobuf REQUIRED)
+find_program(grpc_plugin grpc_cpp_plugin REQUIRED)
+pkg_check_modules(grpc REQUIRED IMPORTED_TARGET GLOBAL grpc++)
 
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
-add_library(healthpill_proto STATIC)
-foreach(name tensorflow/debug_service tensorflow/event tensorflow/graph)
-  set(outputs ${generated}/proto/${name}.pb.cc ${generated}/proto/${name}.pb.h)
+
+# Compiles NAME.proto into `target`, with stubs for its services if GRPC is given.
+function(add_proto target name)
+  set(stem ${generated}/proto/${name})
+  set(outputs ${stem}.pb.cc ${stem}.pb.h)
+  set(flags --cpp_out ${generated})
+  if(GRPC IN_LIST ARGN)
+    list(APPEND outputs ${stem}.grpc.pb.cc ${stem}.grpc.pb.h)
+    list(APPEND flags --grpc_out ${generated} --plugin=protoc-gen-grpc=${grpc_plugin})
+  endif()
   add_custom_command(OUTPUT ${outputs}
-    COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} --cpp_out ${generated} proto/${name}.proto
+    COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} ${flags} proto/${name}.proto
     DEPENDS ${name}.proto)
-  target_sources(healthpill_proto PRIVATE ${outputs})
-endforeach()
+  target_sources(${target} PRIVATE ${outputs})
+endfunction()
+
+add_library(healthpill_proto STATIC)
+add_proto(healthpill_proto healthpill/v1/collector GRPC)
+add_proto(healthpill_proto tensorflow/debug_service)
+add_proto(healthpill_proto tensorflow/event)
+add_proto(healthpill_proto tensorflow/graph)
 target_include_directories(healthpill_proto SYSTEM PUBLIC ${generated})
 target_compile_options(healthpill_proto PRIVATE -w)
-target_link_libraries(healthpill_proto PUBLIC protobuf::libprotobuf-lite)
+target_link_libraries(healthpill_proto PUBLIC protobuf::libprotobuf PkgConfig::grpc)

@@ -17,7 +17,7 @@ constexpr size_t kStepsUntilAbandoned = 8;
 constexpr int64_t kStepsUntilGradientsAreUsual = 64;
 
 bool Trains(const Dataflow& flow) {
-  return std::ranges::any_of(flow.graph().nodes, [](const Node& node) {
+  return !flow.graph().is_outline && std::ranges::any_of(flow.graph().nodes, [](const Node& node) {
     return IsOptimizerUpdate(node) || node.op.starts_with("AssignSub");
   });
 }
@@ -27,7 +27,7 @@ std::optional<bool> WeightsAreUnchanged(const Snapshot& a, const Snapshot& b) {
   std::optional<bool> unchanged;
   for (const Record& weight : a.records()) {
     if (!IsParameter(weight)) continue;
-    const Record* other = b.Nearest(weight.tensor, weight.order + 1);
+    const Record* other = b.Nearest(weight.tensor, weight.order + 1, Role::kWeight);
     if (other == nullptr) continue;
     if (!IsUnchanged(weight, *other)) return false;
     unchanged = true;
@@ -109,14 +109,22 @@ int64_t Detector::TrainingIteration(const Step& step) {
 
 absl::Status Detector::Visit(size_t index) {
   HP_ASSIGN_OR_RETURN(const bool has_new_kinds, HasNewKinds(steps_[index]));
-  if (!has_new_kinds) return absl::OkStatus();
+  if (!has_new_kinds) {
+    // For another rank's gradients.
+    if (steps_[index].skipped.value_or(false)) skipped_steps_.push_back(steps_[index].number);
+    return absl::OkStatus();
+  }
   HP_ASSIGN_OR_RETURN(Snapshot now, Load(index));
   HP_ASSIGN_OR_RETURN(failure_, Judge(now, index));
   if (failure_) return absl::OkStatus();
 
   HP_ASSIGN_OR_RETURN(const bool skipped, WasSkipped(now, index));
   NoteAbsorbed(now, skipped);
-  if (skipped) NoteSkipped(std::move(now), index);
+  if (skipped) {
+    NoteSkipped(std::move(now), index);
+  } else if (steps_[index].skipped.value_or(false)) {
+    skipped_steps_.push_back(steps_[index].number);
+  }
   return absl::OkStatus();
 }
 
@@ -126,6 +134,8 @@ void Detector::NoteAbsorbed(const Snapshot& now, bool skipped) {
     const Kinds kinds = NonFiniteKinds(record.summary);
     // Next time such gradients may be applied, so they do not become usual.
     if (kinds == 0 || (skipped && IsGradient(record.role))) continue;
+    // Nor does what may have spoiled them.
+    if (now.step().skipped.value_or(false) && kinds != kNegInf) continue;
     if (expected_names_.insert(record.tensor).second) expected_.push_back(record);
     if (!IsGradient(record.role) || steps_with_absorbed_gradients_ > kStepsUntilGradientsAreUsual) {
       usual_.Add(record, kinds);
@@ -145,7 +155,7 @@ void Detector::NoteSkipped(Snapshot now, size_t index) {
 
   Snapshot& first = streak->second.first;
   std::erase_if(skipped_steps_, [&](int64_t step) { return step >= first.step().number; });
-  const Record* origin = FirstBadGradient(first);
+  const Record* origin = first.flow() != nullptr ? FirstBadGradient(first) : FirstUnabsorbed(first);
   failure_.emplace(Failure{std::move(first), {origin}});
 }
 
@@ -173,6 +183,7 @@ absl::StatusOr<std::optional<Failure>> Detector::Judge(Snapshot& now, size_t ind
 // Weights are seen either before their update or after it, so both neighbours are asked.
 absl::StatusOr<bool> Detector::WasSkipped(const Snapshot& now, size_t index) {
   if (FirstBadGradient(now) == nullptr) return false;
+  if (now.step().skipped) return *now.step().skipped;
   bool weights_moved = false;
   for (const int direction : {+1, -1}) {
     const std::optional<size_t> neighbour = Neighbour(index, direction);

@@ -185,6 +185,8 @@ absl::Status NoteRank(store::Reader& reader, Detector& detector, std::optional<i
     diagnosis.records += step.records;
   }
   ++diagnosis.ranks;
+  diagnosis.drops.steps += detector.attempt().drops.steps;
+  diagnosis.drops.records += detector.attempt().drops.records;
   diagnosis.steps = std::max(diagnosis.steps, steps);
   HP_ASSIGN_OR_RETURN(const std::vector<store::RejectGroup> rejects,
                       reader.Rejects(detector.attempt()));

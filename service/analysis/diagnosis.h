@@ -40,6 +40,7 @@ struct Diagnosis {
   int64_t steps = 0;  // Of the rank that has most.
   int64_t records = 0;
   int64_t rejects = 0;
+  Drops drops;  // Of all ranks.
 
   // Set for kNonFinite.
   std::optional<Origin> origin;

@@ -28,7 +28,7 @@ bool IsLibrary(const Frame& frame) {
 
 std::vector<std::string> BlindSpots(const Attempt& attempt, const Snapshot& now,
                                     const Origin& origin) {
-  const bool has_edges = !origin.op.empty();
+  const bool has_edges = now.NodeOf(origin.record) != nullptr;
   const auto hidden = [&](const Input& input) {
     const Node* producer = now.flow()->Producer(input.tensor);
     return !input.record && !now.coverage().Sees(input.tensor) &&
@@ -36,19 +36,59 @@ std::vector<std::string> BlindSpots(const Attempt& attempt, const Snapshot& now,
   };
   // Bad state was written by the step before, from tensors of which we know nothing.
   const bool is_state = IsState(origin.record.role);
-  const bool inputs_hidden = std::ranges::any_of(origin.inputs, hidden);
+  const bool inputs_hidden = has_edges && std::ranges::any_of(origin.inputs, hidden);
   std::vector<std::string> spots;
   if (attempt.every > 1 && (is_state || !has_edges)) {
     spots.push_back(
-        fmt::format("only one iteration in {} was watched; serve with --every 1", attempt.every));
+        fmt::format("only one iteration in {} was watched; {}", attempt.every,
+                    attempt.filters_itself ? "train with every=1" : "serve with --every 1"));
   }
   if (!attempt.watch.empty() && (is_state || !has_edges || inputs_hidden)) {
-    spots.push_back(fmt::format("only tensors that match {:?} were watched; serve without --watch",
-                                attempt.watch));
+    spots.push_back(
+        fmt::format("only tensors that match {:?} were watched; {}", attempt.watch,
+                    attempt.filters_itself ? "train without include=" : "serve without --watch"));
   } else if (inputs_hidden) {
     spots.emplace_back("the trainer does not send all of its inputs; widen the trainer's watch_fn");
   }
   return spots;
+}
+
+// Fills in an origin's op and inputs from an outline, which has only the forward pass. Returns the
+// node whose source line is to blame.
+std::string PlaceInOutline(const Snapshot& now, Origin& origin) {
+  const Record& record = origin.record;
+  const auto add_input = [&](const std::string& tensor, Role role) {
+    const Record* input = now.Nearest(tensor, record.order, role);
+    const bool earlier = input != nullptr && input->order < record.order;
+    if (earlier) origin.inputs.push_back({tensor, *input});
+    return earlier;
+  };
+  const Node* node = now.outline()->Producer(record.tensor);
+  if (node == nullptr) return record.tensor;
+  origin.op = node->op;
+  if (record.role == Role::kActivation) {
+    origin.through = node->through;
+    for (const std::string& tensor : node->inputs) {
+      // A weight is seen only after its update, when the damage has reached it.
+      if (!add_input(tensor, Role::kActivation) && !add_input(tensor, Role::kWeight)) {
+        origin.inputs.push_back({tensor});
+      }
+    }
+  } else if (IsState(record.role)) {
+    add_input(record.tensor, Role::kGradient);
+    for (const std::string& tensor : node->inputs) add_input(tensor, Role::kGradient);
+  } else if (record.role != Role::kGradient || !add_input(record.tensor, Role::kLocalGradient)) {
+    // A gradient comes out of the backward pass of what took the tensor.
+    const std::vector<const Node*>& consumers = now.outline()->Consumers(*node);
+    for (const Node* consumer : consumers) add_input(consumer->name, Role::kGradient);
+    add_input(record.tensor, Role::kActivation);
+    if (consumers.size() == 1) {
+      origin.op = "backward of " + consumers[0]->op;
+      origin.through = consumers[0]->through;
+      return consumers[0]->name;
+    }
+  }
+  return record.tensor;
 }
 
 }  // namespace
@@ -88,12 +128,14 @@ std::vector<Input> InputsOf(const Snapshot& now, const Node& node, int64_t order
 absl::StatusOr<Origin> Explain(store::Reader& reader, const store::StoredAttempt& attempt,
                                const Snapshot& now, const Record& record) {
   Origin origin{.attempt = attempt, .step = now.step(), .record = record};
-  if (const Node* node = now.NodeOf(record)) {
+  std::string blamed(WithoutSlot(record.tensor));
+  if (now.outline() != nullptr) {
+    blamed = PlaceInOutline(now, origin);
+  } else if (const Node* node = now.NodeOf(record)) {
     origin.op = node->op;
     origin.inputs = InputsOf(now, *node, record.order);
   }
-  HP_ASSIGN_OR_RETURN(origin.source,
-                      FindSourceLine(reader, attempt, std::string(WithoutSlot(record.tensor))));
+  HP_ASSIGN_OR_RETURN(origin.source, FindSourceLine(reader, attempt, blamed));
   origin.blind_spots = BlindSpots(attempt, now, origin);
   if (origin.blind_spots.empty()) origin.why = Why(origin, now.is_first());
   return origin;

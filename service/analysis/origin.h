@@ -37,6 +37,7 @@ struct Origin {
   Record record;
   std::string op;  // Empty if there are no edges.
   std::vector<Input> inputs;
+  std::vector<std::string> through;  // The unwatched ops between those and it.
   std::optional<SourceLine> source;
   std::string why;  // Empty unless op and inputs make it plain.
 

@@ -65,7 +65,7 @@ std::vector<Replica> Dissenters(std::vector<Replica> replicas) {
 }  // namespace
 
 bool RankWindows::IsSteady(const Record& record) const {
-  return !IsGradient(record.role) || weight_shapes.empty() ||
+  return record.role != Role::kGradient || weight_shapes.empty() ||
          (record.shape && weight_shapes.contains(*record.shape));
 }
 
@@ -75,8 +75,9 @@ std::vector<Warning> SilentRanks(const std::vector<RankSteps>& ranks) {
   const int64_t furthest =
       std::ranges::max_element(ranks, {}, &RankSteps::last_iteration)->last_iteration;
   for (const RankSteps& rank : ranks) {
-    if (rank.training.empty() ||
-        furthest - rank.last_iteration < kWatchedStepsUntilSilent * rank.attempt.every) {
+    if (rank.training.empty() || furthest - rank.last_iteration < kWatchedStepsUntilSilent *
+                                                                      rank.attempt.every *
+                                                                      rank.attempt.send_every) {
       continue;
     }
     warnings.push_back(
@@ -132,7 +133,8 @@ std::vector<Warning> DriftingReplicas(const std::vector<RankWindows>& ranks) {
         iterations.rbegin(), iterations.rend(),
         [](const auto& a, const auto& b) { return a.second.size() < b.second.size(); });
     const auto unfit = [](const Replica& replica) {
-      return HasNonFinite(replica.record->summary) || !IsParameter(*replica.record);
+      return HasNonFinite(replica.record->summary) || !IsParameter(*replica.record) ||
+             replica.record->shard;
     };
     if (std::ranges::any_of(fullest->second, unfit)) continue;
     for (const Replica& replica : Dissenters(fullest->second)) {

@@ -7,6 +7,13 @@
 #include "absl/strings/match.h"
 
 namespace healthpill::analysis {
+namespace {
+
+auto HasRole(std::optional<Role> role) {
+  return [role](const Record* record) { return !role || record->role == role; };
+}
+
+}  // namespace
 
 Kinds Usual::Of(const Record& tensor) const {
   const auto found = kinds_.find(tensor.tensor);
@@ -32,24 +39,29 @@ Snapshot::Snapshot(store::StoredStep step, std::vector<Record> records, Coverage
     by_name_[record.tensor].push_back(&record);
     const Kinds kinds = NonFiniteKinds(record.summary);
     if (kinds == 0 || (kinds & ~usual.Of(record)) == 0) continue;
-    const auto [first, is_new] = newly_bad_by_name_.try_emplace(record.tensor, &record);
-    if (is_new || first->second->role != record.role) newly_bad_.push_back(&record);
+    if (NewlyBad(record.tensor, record.role) != nullptr) continue;
+    newly_bad_.push_back(&record);
+    newly_bad_by_name_[record.tensor].push_back(&record);
   }
 }
 
-const Record* Snapshot::NewlyBad(std::string_view tensor) const {
+const Record* Snapshot::NewlyBad(std::string_view tensor, std::optional<Role> role) const {
   const auto found = newly_bad_by_name_.find(tensor);
-  return found != newly_bad_by_name_.end() ? found->second : nullptr;
+  if (found == newly_bad_by_name_.end()) return nullptr;
+  const auto bad = std::ranges::find_if(found->second, HasRole(role));
+  return bad != found->second.end() ? *bad : nullptr;
 }
 
-const Record* Snapshot::Nearest(std::string_view tensor, int64_t order) const {
+const Record* Snapshot::Nearest(std::string_view tensor, int64_t order,
+                                std::optional<Role> role) const {
   const auto found = by_name_.find(tensor);
   if (found == by_name_.end()) return nullptr;
   const std::vector<const Record*>& sightings = found->second;
-  const auto after =
-      std::partition_point(sightings.begin(), sightings.end(),
-                           [&](const Record* record) { return record->order < order; });
-  return after == sightings.begin() ? *after : *std::prev(after);
+  const auto after = std::ranges::lower_bound(sightings, order, {}, &Record::order);
+  const auto earlier = std::find_if(std::reverse_iterator(after), sightings.rend(), HasRole(role));
+  if (earlier != sightings.rend()) return *earlier;
+  const auto later = std::find_if(after, sightings.end(), HasRole(role));
+  return later != sightings.end() ? *later : nullptr;
 }
 
 const Node* Snapshot::NodeOf(const Record& record) const {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -24,9 +25,9 @@ class Usual {
   std::unordered_map<std::string, std::array<Kinds, kRoles>> kinds_;
 };
 
-// What the server let through, and so what a missing record means.
+// What was watched, and so what a missing record means.
 struct Coverage {
-  std::shared_ptr<const Dataflow> flow;  // Null if there are no edges.
+  std::shared_ptr<const Dataflow> flow;  // A whole graph or an outline; null if there is neither.
   NamePattern watch;
 
   // Whether a tensor of the graph would have a record if it was computed.
@@ -45,27 +46,36 @@ class Snapshot {
   const store::StoredStep& step() const { return step_; }
   const std::vector<Record>& records() const { return records_; }
   const Coverage& coverage() const { return coverage_; }
-  const Dataflow* flow() const { return coverage_.flow.get(); }
+  // At most one of these is set.
+  const Dataflow* flow() const { return has_outline() ? nullptr : coverage_.flow.get(); }
+  const Dataflow* outline() const { return has_outline() ? coverage_.flow.get() : nullptr; }
+
   bool is_first() const { return is_first_; }
 
   // For each tensor with a kind of value that is not usual for it, the first such record. In order.
   const std::vector<const Record*>& newly_bad() const { return newly_bad_; }
-  const Record* NewlyBad(std::string_view tensor) const;
+  // A name can stand for a tensor and for its gradient. Without a role, these take any.
+  const Record* NewlyBad(std::string_view tensor, std::optional<Role> role = std::nullopt) const;
 
   // The tensor's last record before `order`, or else its first; null if it has none.
-  const Record* Nearest(std::string_view tensor, int64_t order) const;
+  const Record* Nearest(std::string_view tensor, int64_t order,
+                        std::optional<Role> role = std::nullopt) const;
 
   // Null if there are no edges, or the graph lacks it.
   const Node* NodeOf(const Record& record) const;
 
  private:
+  using ByName = std::unordered_map<std::string_view, std::vector<const Record*>>;
+
+  bool has_outline() const { return coverage_.flow && coverage_.flow->graph().is_outline; }
+
   store::StoredStep step_;
   std::vector<Record> records_;
   Coverage coverage_;
   bool is_first_;
   std::vector<const Record*> newly_bad_;
-  std::unordered_map<std::string_view, const Record*> newly_bad_by_name_;
-  std::unordered_map<std::string_view, std::vector<const Record*>> by_name_;
+  ByName newly_bad_by_name_;
+  ByName by_name_;
 };
 
 inline bool IsGradient(Role role) {

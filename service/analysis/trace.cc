@@ -135,15 +135,42 @@ std::vector<Damage> Causes(const Snapshot& now, Damage damage) {
   return causes;
 }
 
-// Without edges, on a first step: a mask is a run of tensors with -Inf that ends in a finite one.
-const Record* FirstUnabsorbed(const Snapshot& now) {
-  for (const Record* bad : now.newly_bad()) {
-    const auto after =
-        std::find_if(now.records().begin() + (bad - now.records().data()), now.records().end(),
-                     [&](const Record& record) { return !LooksLikeAMask(now, record); });
-    if (after == now.records().end() || HasNonFinite(after->summary) || IsLoss(*bad)) return bad;
+// A mask is a run of tensors with -Inf that ends in a finite one.
+bool IsMask(const Snapshot& now, const Record& bad) {
+  if (!LooksLikeAMask(now, bad) || IsLoss(bad)) return false;
+  const auto after =
+      std::find_if(now.records().begin() + (&bad - now.records().data()), now.records().end(),
+                   [&](const Record& record) { return !LooksLikeAMask(now, record); });
+  return after != now.records().end() && !HasNonFinite(after->summary);
+}
+
+// Whether each of the outline's paths from a tensor ends in one that is as usual. A path that just
+// stops may go on unseen.
+bool IsAbsorbed(const Snapshot& now, const Record& bad) {
+  const Node* start = now.outline() != nullptr ? now.outline()->Producer(bad.tensor) : nullptr;
+  if (start == nullptr || bad.role != Role::kActivation) return false;
+  std::unordered_set<const Node*> visited = {start};
+  for (std::vector<const Node*> pending = {start}; !pending.empty();) {
+    const Node& node = *pending.back();
+    pending.pop_back();
+    const std::vector<const Node*>& consumers = now.outline()->Consumers(node);
+    if (consumers.empty() || IsLoss(*now.NewlyBad(node.name, Role::kActivation))) return false;
+    for (const Node* consumer : consumers) {
+      const Record* output =
+          now.Nearest(consumer->name, now.records().back().order + 1, Role::kActivation);
+      if (output == nullptr || Earlier(output, &bad)) return false;
+      // A forward pass can hide a NaN from the loss, and still hand it to the gradients.
+      const auto spoiled = [&](const std::string& input) {
+        return now.NewlyBad(input, Role::kLocalGradient) != nullptr;
+      };
+      const bool carries_on = now.NewlyBad(consumer->name, Role::kActivation) != nullptr;
+      if (!carries_on && std::ranges::any_of(node.inputs, spoiled) &&
+          NonFiniteKinds(bad.summary) != kNegInf)
+        return false;
+      if (carries_on && visited.insert(consumer).second) pending.push_back(consumer);
+    }
   }
-  return nullptr;
+  return true;
 }
 
 // A bad gradient may have been skipped, so only the next step can tell whether it did harm.
@@ -151,8 +178,14 @@ const Record* ReachedWithinStep(const Snapshot& now) {
   for (const Record* bad : now.newly_bad()) {
     if (IsLoss(*bad) || (IsState(bad->role) && !LooksLikeAMask(now, *bad))) return bad;
   }
-  const Record* last = now.NewlyBad(now.records().back().tensor);
-  return now.step().ended && last != nullptr && !IsGradient(last->role) ? last : nullptr;
+  const Record* last = now.NewlyBad(now.records().back().tensor, now.records().back().role);
+  if (!now.step().ended || last == nullptr || IsGradient(last->role)) return nullptr;
+  // Beside a loss or state that is well, a mask is not the step's result.
+  const auto is_result = [](const Record& record) {
+    return IsLoss(record) || IsState(record.role);
+  };
+  return LooksLikeAMask(now, *last) && std::ranges::any_of(now.records(), is_result) ? nullptr
+                                                                                     : last;
 }
 
 const Record* ReachedInNextStep(const Snapshot& now, const Record& origin, const Snapshot& next) {
@@ -162,7 +195,7 @@ const Record* ReachedInNextStep(const Snapshot& now, const Record& origin, const
         return IsState(record.role);
       });
   for (const Record* bad : next.newly_bad()) {
-    if (IsGradient(bad->role) || now.NewlyBad(bad->tensor) != nullptr) continue;
+    if (IsGradient(bad->role) || now.NewlyBad(bad->tensor, bad->role) != nullptr) continue;
     if (IsState(bad->role)) return bad;
     // All that a first step holds is new, constants too. A later fault further on is not their
     // doing.
@@ -197,6 +230,13 @@ Trace TraceByEdges(const Snapshot& now) {
   if (trace.origins.empty()) trace.origins.push_back(*std::ranges::min_element(damaged, Earlier));
   std::ranges::sort(trace.origins, Earlier);
   return trace;
+}
+
+const Record* FirstUnabsorbed(const Snapshot& now) {
+  const auto found = std::ranges::find_if(now.newly_bad(), [&](const Record* bad) {
+    return !IsMask(now, *bad) && !IsAbsorbed(now, *bad);
+  });
+  return found != now.newly_bad().end() ? *found : nullptr;
 }
 
 Trace TraceByOrder(const Snapshot& now, const Snapshot* next) {

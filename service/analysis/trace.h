@@ -17,7 +17,11 @@ struct Trace {
 // Empty if all that turned bad was absorbed.
 Trace TraceByEdges(const Snapshot& now);
 
-// Without edges, the verdict may lie with the next step, which is null if there is none.
+// Without a whole graph: the first newly bad tensor that is neither a mask, nor absorbed as far as
+// an outline shows. Null if there is none.
+const Record* FirstUnabsorbed(const Snapshot& now);
+
+// Without a whole graph, the verdict may lie with the next step, which is null if there is none.
 Trace TraceByOrder(const Snapshot& now, const Snapshot* next);
 
 // Whether a node gathers a tensor from all ranks, and so passes on another rank's damage.

@@ -23,7 +23,7 @@ std::optional<UnfinishedStep> FindUnfinished(const Snapshot& now, int64_t rank,
   UnfinishedStep unfinished{rank, now.step().number, now.step().ended};
   unfinished.last_records.assign(records.end() - std::min(kLastRecords, records.size()),
                                  records.end());
-  if (records.empty()) return std::nullopt;
+  if (records.empty() || now.step().skipped.has_value()) return std::nullopt;
   if (now.flow() == nullptr) {
     return std::ssize(records) < records_before ? std::optional(unfinished) : std::nullopt;
   }

@@ -6,6 +6,8 @@
 #include <initializer_list>
 #include <string_view>
 
+#include "absl/strings/match.h"
+
 namespace healthpill::analysis {
 namespace {
 
@@ -20,8 +22,7 @@ Pill InputPill(const Origin& origin, size_t index) {
   return pill != nullptr ? *pill : Pill{};
 }
 
-std::string OutsideItsDomain(const Origin& origin) {
-  const std::string& op = origin.op;
+std::string OutsideItsDomain(const Origin& origin, std::string_view op) {
   const Kinds kinds = NonFiniteKinds(origin.record.summary);
   const bool has_nan = (kinds & kNan) != 0;
   const Pill first = InputPill(origin, 0);
@@ -48,36 +49,36 @@ std::string OutsideItsDomain(const Origin& origin) {
 }
 
 // These ops give an Inf from finite inputs in no other way.
-bool Overflowed(const Origin& origin) {
-  const auto finite = [](const Input& input) {
-    return input.record && !HasNonFinite(input.record->summary);
-  };
-  const bool grows = IsOneOf(origin.op, {"Add",           "AddN",
-                                         "AddV2",         "BatchMatMul",
-                                         "BatchMatMulV2", "BiasAdd",
-                                         "Cast",          "Conv2D",
-                                         "Cosh",          "Cumsum",
-                                         "Einsum",        "Exp",
-                                         "Expm1",         "L2Loss",
-                                         "MatMul",        "Mul",
-                                         "Prod",          "RealDiv",
-                                         "Reciprocal",    "Sinh",
-                                         "Square",        "SquaredDifference",
-                                         "Sub",           "Sum"});
-  return grows && (NonFiniteKinds(origin.record.summary) & (kNegInf | kPosInf)) != 0 &&
-         std::ranges::all_of(origin.inputs, finite);
+bool OnlyOverflows(std::string_view op) {
+  return absl::StrContains(
+      " Add AddN AddV2 Addmm BatchMatMul BatchMatMulV2 BiasAdd Bmm Cast Conv2D Convolution Cosh "
+      "Cumsum"
+      " Einsum Exp Expm1 L2Loss MatMul Mm Mul Prod RealDiv Reciprocal Sinh Square "
+      "SquaredDifference Sub Sum ",
+      fmt::format(" {} ", op));
 }
 
 }  // namespace
 
 std::string Why(const Origin& origin, bool is_first_step) {
-  if (std::string why = OutsideItsDomain(origin); !why.empty()) return why;
-  if (IsOneOf(origin.op, {"_Arg", "Placeholder", "PlaceholderWithDefault", "IteratorGetNext",
-                          "IteratorGetNextSync", "QueueDequeueV2", "QueueDequeueManyV2"})) {
+  // Of several ops in a row, any may be at fault; and their names say little of their derivatives.
+  const bool has_one_op = origin.through.size() == 1 && !IsGradient(origin.record.role);
+  const std::string_view op = origin.through.empty() ? std::string_view(origin.op)
+                              : has_one_op           ? origin.through[0]
+                                                     : std::string_view();
+  if (std::string why = OutsideItsDomain(origin, op); !why.empty()) return why;
+  if (IsOneOf(op, {"_Arg", "Input", "Placeholder", "PlaceholderWithDefault", "IteratorGetNext",
+                   "IteratorGetNextSync", "QueueDequeueV2", "QueueDequeueManyV2"})) {
     return "bad input data";
   }
   if (IsState(origin.record.role) && !is_first_step) return "an optimizer update";
-  if (origin.record.dtype && Overflowed(origin)) {
+  // Through an outline's op, the inputs that were not seen are weights, which were well a step ago.
+  const auto finite = [&](const Input& input) {
+    return input.record ? !HasNonFinite(input.record->summary) : has_one_op && !is_first_step;
+  };
+  const bool has_inf = (NonFiniteKinds(origin.record.summary) & (kNegInf | kPosInf)) != 0;
+  if (origin.record.dtype && has_inf && OnlyOverflows(op) &&
+      std::ranges::all_of(origin.inputs, finite)) {
     return fmt::format("a {} overflow", Name(*origin.record.dtype));
   }
   return "";

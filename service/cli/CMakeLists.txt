@@ -7,9 +7,9 @@ set_source_files_properties(command_line.cc PROPERTIES
 
 add_library(healthpill_cli STATIC
   address.cc command_line.cc demo.cc diagnose.cc json_report.cc pills.cc report.cc rows.cc runs.cc
-  selftest.cc serve.cc show.cc text.cc)
+  selftest.cc serve.cc shards.cc show.cc text.cc)
 target_link_libraries(healthpill_cli
-  PUBLIC healthpill_analysis healthpill_http healthpill_tfdbg
+  PUBLIC healthpill_analysis healthpill_http healthpill_native healthpill_tfdbg
   PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::re2 spdlog::spdlog)
 
 add_executable(healthpill main.cc)

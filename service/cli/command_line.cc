@@ -65,6 +65,17 @@ void AddChoice(CLI::App& command, const std::string& flag, Enum& value,
       ->default_str(choices[0].first);
 }
 
+void AddRole(CLI::App& command, std::optional<Role>& role, const std::string& help) {
+  std::vector<std::string> names;
+  names.reserve(kRoles);
+  for (size_t i = 0; i < kRoles; ++i) names.emplace_back(Name(static_cast<Role>(i)));
+  command
+      .add_option_function<std::string>(
+          "--role", [&role](const std::string& name) { role = ParseRole(name); }, help)
+      ->transform(CLI::IsMember(names, CLI::ignore_case).description(""))
+      ->type_name(absl::StrJoin(names, "|"));
+}
+
 CLI::Option* AddSize(CLI::App& command, const std::string& flag, size_t& bytes,
                      const std::string& help) {
   return command.add_option(flag, bytes, help)
@@ -134,9 +145,14 @@ void AddPillsFlags(CLI::App& command, PillsOptions& options) {
   using enum PillsOptions::Format;
   AddLogdir(command, options.logdir);
   command.add_option("--run", options.run, "Only this run");
-  command.add_option("--rank", options.rank, "Only this rank");
+  CLI::Option* rank = command.add_option("--rank", options.rank, "Only this rank");
   command.add_option("--step", options.filter.step, "Only this step");
   AddPattern(command, "--tensor", options.filter.tensor, "Only tensors whose names match");
+  AddRole(command, options.filter.role, "Only tensors of this role");
+  command
+      .add_flag("--merge_shards", options.merge_shards,
+                "Merge the ranks' shards of a tensor into one pill")
+      ->excludes(rank);
   command.add_flag("--bad", options.filter.only_bad, "Only tensors with a NaN or an Inf");
   AddChoice(command, "--format", options.format,
             {{"table", kTable}, {"jsonl", kJsonl}, {"csv", kCsv}}, "How to print");
@@ -156,6 +172,7 @@ void AddShowFlags(CLI::App& command, ShowOptions& options) {
   AddLogdir(command, options.logdir);
   command.add_option("--run", options.run, "By default the one last written to");
   command.add_option("--rank", options.rank, "By default the lowest that has the tensor");
+  AddRole(command, options.role, "By default the tensor itself, not its gradient");
 }
 
 }  // namespace

@@ -39,6 +39,7 @@ Json OriginJson(const analysis::Origin& origin) {
     return input.record ? ToJson(origin.attempt, origin.step, *input.record)
                         : Json{{"tensor", input.tensor}};
   });
+  json["through"] = origin.through;
   json["blind_spots"] = origin.blind_spots;
   return json;
 }
@@ -80,6 +81,7 @@ std::string JsonReport(const analysis::Diagnosis& diagnosis) {
   json["ranks_without_trends"] = diagnosis.ranks_without_trends;
   json["expected"] = List(diagnosis.expected, Sighting);
   json["skipped_steps"] = diagnosis.skipped_steps;
+  json["dropped"] = {{"steps", diagnosis.drops.steps}, {"records", diagnosis.drops.records}};
   json["failed_attempts"] =
       List(diagnosis.failed_attempts, [](const analysis::FailedAttempt& failed) -> Json {
         return {{"rank", failed.attempt.rank},

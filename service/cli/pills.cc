@@ -2,12 +2,14 @@
 
 #include <fmt/ostream.h>
 
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <vector>
 
 #include "kernels/status_macros.h"
 #include "service/cli/rows.h"
 #include "service/cli/runs.h"
+#include "service/cli/shards.h"
 #include "service/cli/text.h"
 
 namespace healthpill::cli {
@@ -17,14 +19,16 @@ using Format = PillsOptions::Format;
 
 void PrintTable(const Attempt& attempt, const Step& step, const std::vector<Record>& records,
                 Terminal terminal) {
-  fmt::print(terminal.out, "run {}, rank {}, attempt {}, step {}{}\n", Printable(attempt.run),
+  fmt::print(terminal.out, "run {}, rank {}, attempt {}, step {}{}{}\n", Printable(attempt.run),
              attempt.rank, attempt.number, step.number,
-             step.global_step ? fmt::format(" (global step {})", *step.global_step) : "");
-  fmt::print(terminal.out, "  {}  {:18} {}\n", SummaryHeader(), "type", "tensor");
+             step.global_step ? fmt::format(" (global step {})", *step.global_step) : "",
+             step.skipped.value_or(false) ? ", skipped" : "");
+  fmt::print(terminal.out, "  {}  {:18} {:14} {}\n", SummaryHeader(), "type", "role", "tensor");
   for (const Record& record : records) {
     const std::string counts = NonFiniteCounts(record.summary);
-    fmt::print(terminal.out, "  {}  {:18} {}{}\n", SummaryColumns(record.summary, terminal.colour),
-               TypeAndShape(record), Printable(record.tensor),
+    fmt::print(terminal.out, "  {}  {:18} {:14} {}{}\n",
+               SummaryColumns(record.summary, terminal.colour), TypeAndShape(record),
+               Name(record.role), Printable(record.tensor),
                counts.empty() ? "" : fmt::format("  ({})", counts));
   }
   terminal.out << '\n';
@@ -54,14 +58,28 @@ absl::Status PrintPills(const PillsOptions& options, Terminal terminal) {
 
   if (options.format == Format::kCsv) terminal.out << CsvHeader() << '\n';
   bool any = false;
+  const auto print = [&](const Attempt& attempt, const Step& step,
+                         const std::vector<Record>& records) {
+    PrintStep(options.format, attempt, step, records, terminal);
+    any = true;
+  };
+  std::erase_if(attempts, [&](const Attempt& attempt) {
+    return options.rank && attempt.rank != options.rank;
+  });
+  if (options.merge_shards) {
+    HP_ASSIGN_OR_RETURN(const int64_t incomplete,
+                        ForEachMergedStep(reader, attempts, options.filter, print));
+    if (incomplete > 0) {
+      fmt::print(terminal.notes, "{} left unmerged, since other ranks' are missing.\n",
+                 Counted(incomplete, "shard"));
+    }
+  }
   int64_t rejects = 0;
   for (const store::StoredAttempt& attempt : attempts) {
-    if (options.rank && attempt.rank != options.rank) continue;
-    HP_RETURN_IF_ERROR(reader.ForEachStep(
-        attempt, options.filter, [&](const Step& step, const std::vector<Record>& records) {
-          PrintStep(options.format, attempt, step, records, terminal);
-          any = true;
-        }));
+    if (!options.merge_shards) {
+      HP_RETURN_IF_ERROR(
+          reader.ForEachStep(attempt, options.filter, std::bind_front(print, attempt)));
+    }
     HP_ASSIGN_OR_RETURN(const std::vector<store::RejectGroup> groups, reader.Rejects(attempt));
     for (const store::RejectGroup& group : groups) rejects += group.count;
   }

@@ -19,6 +19,7 @@ struct PillsOptions {
   std::string run;  // Empty for all.
   std::optional<int64_t> rank;
   store::RecordFilter filter;
+  bool merge_shards = false;
   Format format = Format::kTable;
 };
 

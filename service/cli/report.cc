@@ -17,9 +17,17 @@ using analysis::Origin;
 using Lines = std::vector<std::string>;
 
 constexpr size_t kMostInputs = 4;
+constexpr size_t kMostOps = 10;
 constexpr size_t kMostRanks = 4;
 
 std::string NameOf(const Record& record) { return Printable(record.tensor); }
+
+// A gradient may go by the name of its tensor.
+std::string NameAndRole(const Record& record) {
+  return analysis::IsGradient(record.role)
+             ? fmt::format("{} ({})", NameOf(record), Name(record.role))
+             : NameOf(record);
+}
 
 std::string StepOf(const Step& step) {
   return step.global_step ? fmt::format("step {} (global step {})", step.number, *step.global_step)
@@ -41,6 +49,7 @@ std::string Headline(const Diagnosis& diagnosis) {
 
 Lines LikelyCauses() {
   return {"the trainer has another address or port, or has not run a step yet",
+          "HEALTHPILL_DISABLE is set, or include= matches nothing",
           "it sends through a TensorBoard wrapper or hook, to an address with a path",
           "its debug ops were pruned, or compiled away by XLA (jit_compile)",
           "--watch matches no tensor that holds numbers, or --every passed over all the steps",
@@ -56,8 +65,8 @@ std::string Describe(const Origin& origin) {
 
 Lines PillLines(const Origin& origin, bool colour) {
   const auto line = [&](const Record& record, std::string_view part) {
-    return fmt::format("{}  {} {} {}", SummaryColumns(record.summary, colour), part, NameOf(record),
-                       TypeAndShape(record));
+    return fmt::format("{}  {} {} {}", SummaryColumns(record.summary, colour), part,
+                       NameAndRole(record), TypeAndShape(record));
   };
   Lines lines = {SummaryHeader(), line(origin.record, "out")};
   for (size_t i = 0; i < std::min(origin.inputs.size(), kMostInputs); ++i) {
@@ -77,8 +86,8 @@ Lines RunUpLines(const Diagnosis& diagnosis) {
   for (size_t i = 0; i < std::min(diagnosis.run_up.size(), 1 + kMostInputs); ++i) {
     const analysis::RunUp& records = diagnosis.run_up[i];
     lines.push_back(fmt::format(
-        "{}  {}: magnitude {} at step {}, {} at step {}", Sparkline(records), NameOf(records[0]),
-        Number(Magnitude(records[0].summary)), records[0].step,
+        "{}  {}: magnitude {} at step {}, {} at step {}", Sparkline(records),
+        NameAndRole(records[0]), Number(Magnitude(records[0].summary)), records[0].step,
         Number(Magnitude(records[records.size() - 2].summary)), records[records.size() - 2].step));
   }
   return lines;
@@ -184,6 +193,11 @@ Lines NoteLines(const Diagnosis& diagnosis) {
         "the last {} had no check for growth, stillness or drift, which would take too long",
         Counted(diagnosis.ranks_without_trends, "rank")));
   }
+  if (diagnosis.drops.records > 0) {
+    lines.push_back(fmt::format("trainers dropped {} of {} while the server was slow or away",
+                                Counted(diagnosis.drops.records, "record"),
+                                Counted(diagnosis.drops.steps, "step")));
+  }
   if (diagnosis.rejects > 0) {
     lines.push_back(fmt::format("{} got no record; `healthpill runs` says why",
                                 Counted(diagnosis.rejects, "message")));
@@ -224,6 +238,9 @@ void PrintReport(const Diagnosis& diagnosis, std::ostream& out, bool colour) {
     }
     sections.Add("Why", why);
     if (origin->source) sections.Add("Source", SourceLines(*origin->source));
+    if (!origin->through.empty()) {
+      sections.Add("Through", {Abridged(origin->through, kMostOps, Printable)});
+    }
     sections.Add("Pills", PillLines(*origin, colour));
     sections.Add("Run-up", RunUpLines(diagnosis));
     sections.Add("Spread", SpreadLines(diagnosis));

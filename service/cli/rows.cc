@@ -71,6 +71,8 @@ Json ToJson(const Attempt& attempt, const Step& step, const Record& record) {
   row["variance"] = number(&Pill::variance);
   row["iteration"] = step.iteration;
   row["global_step"] = step.global_step ? Json(*step.global_step) : Json();
+  row["skipped"] = step.skipped ? Json(*step.skipped) : Json();
+  row["shard"] = record.shard ? Json(record.shard->index) : Json();
   return row;
 }
 

@@ -84,6 +84,10 @@ absl::Status PrintRuns(const std::filesystem::path& logdir, Terminal terminal) {
         Printable(attempt.run));
     HP_ASSIGN_OR_RETURN(const std::vector<store::RejectGroup> rejects, reader.Rejects(attempt));
     PrintRejects(rejects, terminal.out);
+    if (attempt.drops.records > 0) {
+      fmt::print(terminal.out, "      the trainer dropped {} of {}\n",
+                 Counted(attempt.drops.records, "record"), Counted(attempt.drops.steps, "step"));
+    }
   }
   return absl::OkStatus();
 }

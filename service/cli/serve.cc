@@ -10,6 +10,7 @@
 #include "service/cli/address.h"
 #include "service/cli/report.h"
 #include "service/cli/text.h"
+#include "service/native/collector.h"
 #include "service/store/reader.h"
 
 namespace healthpill::cli {
@@ -66,13 +67,20 @@ absl::StatusOr<std::unique_ptr<Service>> Service::Start(ServeOptions options) {
   HP_ASSIGN_OR_RETURN(store::Reader monitors_reader, store::Reader::Open(options.logdir));
   service->monitor_ = std::make_unique<analysis::Monitor>(std::move(monitors_reader), LogDiagnosis);
   HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(options.logdir));
+  HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> stored, reader.Attempts());
+  service->register_ =
+      std::make_unique<native::Register>(options.tfdbg.run, stored, *service->writer_);
   HP_ASSIGN_OR_RETURN(service->roster_,
                       tfdbg::Roster::Create(options.tfdbg, std::move(reader), *service->writer_));
   HP_ASSIGN_OR_RETURN(service->http_,
                       http::Server::Start(options.host, options.port, options.path_prefix));
+  const native::Backend backend{*service->engine_, *service->writer_, *service->register_};
+  const tfdbg::Guest collector{native::kServiceName,
+                               [backend] { return native::MakeCollector(backend); }};
   HP_ASSIGN_OR_RETURN(
       service->debugger_,
-      tfdbg::Server::Start({*service->engine_, *service->writer_, *service->roster_}, addresses));
+      tfdbg::Server::Start({*service->engine_, *service->writer_, *service->roster_}, collector,
+                           addresses));
   return service;
 }
 
@@ -93,7 +101,12 @@ void Service::PrintBanner(std::ostream& out) const {
              Printable(std::filesystem::absolute(options_.logdir).string()));
   fmt::print(out, "  device    {}\n", engine_->description());
   fmt::print(out, R"(
-In a TensorFlow trainer{0}:
+With PyTorch, or Keras 3:
+
+  with healthpill.watch(model, optimizer, address="{1}"):
+  model.fit(x, y, callbacks=[healthpill.keras.Callback(address="{1}")])
+
+With a TensorFlow Session{0}:
 
   from tensorflow.python import debug as tf_debug
   sess = tf_debug.TensorBoardDebugWrapperSession(sess, "{1}")

@@ -11,6 +11,7 @@
 #include "kernels/engine.h"
 #include "service/analysis/monitor.h"
 #include "service/http/server.h"
+#include "service/native/register.h"
 #include "service/store/writer.h"
 #include "service/tfdbg/roster.h"
 #include "service/tfdbg/server.h"
@@ -51,6 +52,7 @@ class Service {
   std::unique_ptr<store::Writer> writer_;
   std::unique_ptr<Engine> engine_;
   std::unique_ptr<tfdbg::Roster> roster_;
+  std::unique_ptr<native::Register> register_;
   std::unique_ptr<tfdbg::Server> debugger_;
   std::unique_ptr<http::Server> http_;
 };

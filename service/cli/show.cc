@@ -47,12 +47,21 @@ absl::StatusOr<std::string> Resolve(const std::vector<Record>& tensors, const st
                                          Abridged(candidates, kMostNeighbours, Printable)));
 }
 
+// That of the tensor itself, if its gradient goes by the same name.
+Role OwnRole(const std::vector<Record>& tensors, const std::string& name) {
+  const auto distance = [&](const Record& tensor) {
+    return std::pair(tensor.tensor != name, analysis::IsGradient(tensor.role));
+  };
+  return std::ranges::min_element(tensors, {}, distance)->role;
+}
+
 // One record for each step.
 absl::StatusOr<std::vector<Record>> History(store::Reader& reader,
                                             const store::StoredAttempt& attempt,
-                                            const std::string& tensor) {
+                                            const std::string& tensor, Role role) {
   std::vector<Record> history;
-  HP_RETURN_IF_ERROR(reader.ForEachStep(attempt, {.tensor = NamePattern::Exactly(tensor)},
+  HP_RETURN_IF_ERROR(reader.ForEachStep(attempt,
+                                        {.tensor = NamePattern::Exactly(tensor), .role = role},
                                         [&](const Step&, const std::vector<Record>& records) {
                                           history.push_back(records[0]);
                                           for (const Record& record : records) {
@@ -82,7 +91,7 @@ absl::Status AddPlaceInGraph(store::Reader& reader, const store::StoredAttempt& 
   std::set<std::string> consumers;
   for (const Graph& graph : graphs) {
     for (const Node& node : graph.nodes) {
-      if (node.name == WithoutSlot(tensor)) producer = &node;
+      if (node.name == (graph.is_outline ? tensor : WithoutSlot(tensor))) producer = &node;
       if (std::ranges::count(node.inputs, tensor) > 0) {
         consumers.insert(node.op.ends_with("Retval") ? "the step's result"
                                                      : fmt::format("{} ({})", node.name, node.op));
@@ -100,7 +109,9 @@ absl::Status AddPlaceInGraph(store::Reader& reader, const store::StoredAttempt& 
                                         kMostNeighbours, Printable)});
   }
   HP_ASSIGN_OR_RETURN(const auto source,
-                      analysis::FindSourceLine(reader, attempt, std::string(WithoutSlot(tensor))));
+                      analysis::FindSourceLine(
+                          reader, attempt,
+                          producer != nullptr ? producer->name : std::string(WithoutSlot(tensor))));
   if (source) sections.Add("Source", SourceLines(*source));
   return absl::OkStatus();
 }
@@ -134,10 +145,11 @@ absl::Status ShowTensor(const ShowOptions& options, Terminal terminal) {
                       AttemptsOfRun(all, options.run));
   HP_ASSIGN_OR_RETURN(const std::vector<Record> tensors, reader.Tensors(attempts[0].run));
   HP_ASSIGN_OR_RETURN(const std::string tensor, Resolve(tensors, options.tensor));
+  const Role role = options.role.value_or(OwnRole(tensors, tensor));
 
   for (const store::StoredAttempt& attempt : analysis::LatestAttempts(attempts)) {
     if (options.rank && attempt.rank != options.rank) continue;
-    HP_ASSIGN_OR_RETURN(const std::vector<Record> history, History(reader, attempt, tensor));
+    HP_ASSIGN_OR_RETURN(const std::vector<Record> history, History(reader, attempt, tensor, role));
     if (history.empty()) continue;
     Sections sections(terminal.colour);
     sections.Add("Tensor", {fmt::format("{} ({}) of run {}, rank {}, attempt {}", Printable(tensor),
@@ -151,7 +163,7 @@ absl::Status ShowTensor(const ShowOptions& options, Terminal terminal) {
     return absl::OkStatus();
   }
   return absl::NotFoundError(
-      fmt::format("{:?} is not in the latest attempt of {}", tensor,
+      fmt::format("{:?} ({}) is not in the latest attempt of {}", tensor, Name(role),
                   options.rank ? fmt::format("rank {}", *options.rank) : "any rank"));
 }
 

@@ -8,14 +8,16 @@
 
 #include "absl/status/status.h"
 #include "service/cli/terminal.h"
+#include "service/store/record.h"
 
 namespace healthpill::cli {
 
 struct ShowOptions {
   std::filesystem::path logdir;
   std::string tensor;
-  std::string run;              // Empty for the latest.
-  std::optional<int64_t> rank;  // Nothing for the lowest that has the tensor.
+  std::string run;  // Empty for the latest.
+  std::optional<int64_t> rank;
+  std::optional<Role> role;  // Nothing for the lowest that has the tensor.
 };
 
 // One tensor's place in the graph, its source line and its history, in a rank's latest attempt.

@@ -18,7 +18,7 @@ Dataflow::Dataflow(Graph graph) : graph_(std::move(graph)), consumers_(graph_.no
 }
 
 const Node* Dataflow::Producer(std::string_view tensor) const {
-  const auto found = by_name_.find(WithoutSlot(tensor));
+  const auto found = by_name_.find(graph_.is_outline ? tensor : WithoutSlot(tensor));
   return found != by_name_.end() ? found->second : nullptr;
 }
 

@@ -102,6 +102,16 @@ absl::Status Inserter::Insert(std::span<const Item> items) {
   return status;
 }
 
+absl::StatusOr<AttemptCounts> Inserter::CountAttempts() {
+  AttemptCounts counts;
+  database_.ForEach("SELECT run, rank, max(attempt) + 1 FROM attempts GROUP BY run, rank",
+                    [&](sqlite::Row row) {
+                      const AttemptCounts::key_type key{row.Text(), row.Int()};
+                      counts[key] = row.Int();
+                    });
+  return database_.Checked(std::move(counts));
+}
+
 void Inserter::Checkpoint() {
   database_.RunScript("PRAGMA journal_size_limit = 0; PRAGMA wal_checkpoint(PASSIVE)");
   database_.TakeStatus().IgnoreError();  // The log is as safe a place.
@@ -111,30 +121,32 @@ int64_t Inserter::AttemptId(const Attempt& attempt) {
   int64_t& id = attempt_ids_[&attempt];
   if (id == 0) {
     id = database_.Int(
-        "INSERT INTO attempts (run, rank, attempt, sender, named, every, watch, first_write_us, "
-        "last_write_us) "
-        "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8)  "
-        "ON CONFLICT DO UPDATE SET every = ?6, watch = ?7, last_write_us = ?8 RETURNING id",
+        "INSERT INTO attempts (run, rank, attempt, sender, named, every, watch, filters_itself, "
+        "send_every, first_write_us, last_write_us) "
+        "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?10) "
+        "ON CONFLICT DO UPDATE SET every = ?6, watch = ?7, last_write_us = ?10 RETURNING id",
         attempt.run, attempt.rank, attempt.number, attempt.sender, attempt.named, attempt.every,
-        attempt.watch, NowInMicroseconds());
+        attempt.watch, attempt.filters_itself, attempt.send_every, NowInMicroseconds());
   }
   return id;
 }
 
 int64_t Inserter::TensorId(const std::string& run, const Record& record) {
   const std::string_view dtype = record.dtype ? Name(*record.dtype) : "";
+  const std::string shard = EncodeShard(record.shard);
   tensor_key_.clear();
-  for (const std::string_view part : {std::string_view(run), std::string_view(record.tensor),
-                                      std::string_view(record.device), Name(record.role), dtype}) {
+  for (const std::string_view part :
+       {std::string_view(run), std::string_view(record.tensor), std::string_view(record.device),
+        Name(record.role), dtype, std::string_view(shard)}) {
     const size_t size = part.size();  // Names may hold any byte, so no separator would do.
     tensor_key_.append(reinterpret_cast<const char*>(&size), sizeof size).append(part);
   }
   int64_t& id = tensor_ids_[tensor_key_];
   if (id == 0) {
     id = database_.Int(
-        "INSERT INTO tensors (run, name, device, role, dtype) VALUES (?1, ?2, ?3, ?4, ?5) "
+        "INSERT INTO tensors (run, name, device, role, dtype, shard) VALUES (?, ?, ?, ?, ?, ?) "
         "ON CONFLICT DO UPDATE SET run = run RETURNING id",
-        run, record.tensor, record.device, Name(record.role), dtype);
+        run, record.tensor, record.device, Name(record.role), dtype, shard);
   }
   return id;
 }
@@ -205,18 +217,21 @@ void Inserter::NoteLeap(const RecordRow& row) {
 
 void Inserter::Add(int64_t attempt_id, const Step& step) {
   database_.Run(
-      "INSERT INTO steps (attempt_id, step, iteration, global_step, graph, ended) VALUES (?1, ?2, "
-      "?3, ?4, ?5, ?6) "
-      "ON CONFLICT DO UPDATE SET iteration = ?3, global_step = ?4, graph = ?5, ended = ?6",
-      attempt_id, step.number, step.iteration, step.global_step, step.graph, step.ended);
+      "INSERT INTO steps (attempt_id, step, iteration, global_step, graph, ended, skipped) "
+      "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) "
+      "ON CONFLICT DO UPDATE SET iteration = ?3, global_step = ?4, graph = ?5, ended = ?6, skipped "
+      "= ?7",
+      attempt_id, step.number, step.iteration, step.global_step, step.graph, step.ended,
+      step.skipped);
 }
 
 void Inserter::Add(int64_t attempt_id, const Graph& graph) {
-  database_.Run("REPLACE INTO graphs VALUES (?, ?, ?)", attempt_id, graph.number, graph.signature);
+  database_.Run("REPLACE INTO graphs VALUES (?, ?, ?, ?)", attempt_id, graph.number,
+                graph.signature, graph.is_outline);
   for (const Node& node : graph.nodes) {
-    database_.Run("REPLACE INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?)", attempt_id, graph.number,
+    database_.Run("REPLACE INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?, ?)", attempt_id, graph.number,
                   node.name, node.op, EncodeNames(node.inputs), node.watched,
-                  EncodeNames(node.gates));
+                  EncodeNames(node.gates), EncodeNames(node.through));
   }
 }
 
@@ -230,8 +245,15 @@ void Inserter::Add(int64_t attempt_id, const SourceFile& file) {
 }
 
 void Inserter::Add(int64_t attempt_id, const Reject& reject) {
-  database_.Run("INSERT INTO rejects VALUES (?, ?, ?, ?)", attempt_id, reject.step, reject.tensor,
-                reject.reason);
+  database_.Run("INSERT OR IGNORE INTO rejects VALUES (?, ?, ?, ?, ?)", attempt_id, reject.step,
+                reject.order, reject.tensor, reject.reason);
+}
+
+void Inserter::Add(int64_t attempt_id, const Drops& drops) {
+  database_.Run(
+      "UPDATE attempts SET dropped_steps = max(dropped_steps, ?), "
+      "dropped_records = max(dropped_records, ?) WHERE id = ?",
+      drops.steps, drops.records, attempt_id);
 }
 
 }  // namespace healthpill::store

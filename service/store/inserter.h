@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -23,6 +24,8 @@ struct Item {
   Entry entry;
 };
 
+using AttemptCounts = std::map<std::pair<std::string, int64_t>, int64_t>;  // By run and rank.
+
 // For one thread at a time. While it lives, no other process can have one for the same folder.
 class Inserter {
  public:
@@ -31,6 +34,8 @@ class Inserter {
 
   // One transaction: all or nothing.
   absl::Status Insert(std::span<const Item> items);
+
+  absl::StatusOr<AttemptCounts> CountAttempts();
 
   // Moves what the log holds into the main file, as far as readers allow.
   void Checkpoint();
@@ -65,6 +70,7 @@ class Inserter {
   void Add(int64_t attempt_id, const Traceback& traceback);
   void Add(int64_t attempt_id, const SourceFile& file);
   void Add(int64_t attempt_id, const Reject& reject);
+  void Add(int64_t attempt_id, const Drops& drops);
 
   Lock lock_;
   sqlite::Database database_;

@@ -45,15 +45,13 @@ absl::StatusOr<Reader> Reader::Open(const std::filesystem::path& logdir) {
 absl::StatusOr<std::vector<StoredAttempt>> Reader::Attempts() {
   std::vector<StoredAttempt> attempts;
   database_.ForEach(
-      "SELECT run, rank, attempt, sender, named, every, watch, id, first_write_us, last_write_us "
-      "FROM attempts "
-      "ORDER BY run, rank, attempt",
+      "SELECT run, rank, attempt, sender, named, every, watch, filters_itself, send_every, id, "
+      "first_write_us, last_write_us, dropped_steps, dropped_records "
+      "FROM attempts ORDER BY run, rank, attempt",
       [&](Row row) {
-        attempts.push_back(
-            {{row.Text(), row.Int(), row.Int(), row.Text(), row.Int() != 0, row.Int(), row.Text()},
-             row.Int(),
-             row.Int(),
-             row.Int()});
+        const Attempt attempt{row.Text(), row.Int(),  row.Int(),      row.Text(), row.Int() != 0,
+                              row.Int(),  row.Text(), row.Int() != 0, row.Int()};
+        attempts.push_back({attempt, row.Int(), row.Int(), row.Int(), {row.Int(), row.Int()}});
       });
   return database_.Checked(std::move(attempts));
 }
@@ -75,7 +73,7 @@ absl::Status Reader::ForEachStep(const StoredAttempt& attempt, const RecordFilte
   const std::vector<StoredStep> steps =
       StepsBetween(attempt.id, filter.step.value_or(kLowest), filter.step.value_or(kHighest));
 
-  const std::vector<std::pair<int64_t, int64_t>> ranges = IdRanges(attempt.run, filter.tensor);
+  const std::vector<std::pair<int64_t, int64_t>> ranges = IdRanges(attempt.run, filter);
   for (auto step = steps.begin(); step != steps.end();) {
     std::vector<std::pair<const StoredStep*, std::vector<Record>>> batch;
     {
@@ -151,14 +149,17 @@ absl::StatusOr<std::vector<Record>> Reader::Tensors(const std::string& run) {
 absl::StatusOr<std::vector<Graph>> Reader::Graphs(const StoredAttempt& attempt, int64_t first) {
   std::vector<Graph> graphs;
   database_.ForEach(
-      "SELECT graph, signature FROM graphs WHERE attempt_id = ? AND graph >= ? ORDER BY graph",
-      [&](Row row) { graphs.push_back({row.Int(), row.Text()}); }, attempt.id, first);
+      "SELECT graph, signature, is_outline FROM graphs WHERE attempt_id = ? AND graph >= ? ORDER "
+      "BY graph",
+      [&](Row row) { graphs.push_back({row.Int(), row.Text(), {}, row.Int() != 0}); }, attempt.id,
+      first);
   for (Graph& graph : graphs) {
     database_.ForEach(
-        "SELECT name, op, inputs, watched, gates FROM nodes WHERE attempt_id = ? AND graph = ?",
+        "SELECT name, op, inputs, watched, gates, through FROM nodes WHERE attempt_id = ? AND "
+        "graph = ?",
         [&](Row row) {
           graph.nodes.push_back({row.Text(), row.Text(), DecodeNames(row.Text()), row.Int() != 0,
-                                 DecodeNames(row.Text())});
+                                 DecodeNames(row.Text()), DecodeNames(row.Text())});
         },
         attempt.id, graph.number);
   }
@@ -196,28 +197,29 @@ absl::StatusOr<std::vector<RejectGroup>> Reader::Rejects(const StoredAttempt& at
 std::vector<StoredStep> Reader::StepsBetween(int64_t attempt_id, int64_t first, int64_t last) {
   std::vector<StoredStep> steps;
   database_.ForEach(
-      "SELECT step, iteration, global_step, graph, ended, records, bad_records FROM steps "
+      "SELECT step, iteration, global_step, graph, ended, skipped, records, bad_records FROM steps "
       "WHERE attempt_id = ? AND step BETWEEN ? AND ? ORDER BY step",
       [&](Row row) {
-        steps.push_back(
-            {{row.Int(), row.Int(), row.OptionalInt(), row.OptionalInt(), row.Int() != 0},
-             row.Int(),
-             row.Int()});
+        steps.push_back({{row.Int(), row.Int(), row.OptionalInt(), row.OptionalInt(),
+                          row.Int() != 0, std::optional<bool>(row.OptionalInt())},
+                         row.Int(),
+                         row.Int()});
       },
       attempt_id, first, last);
   return steps;
 }
 
-// Runs of consecutive ids whose names match. Each costs one seek a step.
+// Runs of consecutive ids that match. Each costs one seek a step.
 std::vector<std::pair<int64_t, int64_t>> Reader::IdRanges(const std::string& run,
-                                                          const NamePattern& pattern) {
+                                                          const RecordFilter& filter) {
   std::vector<std::pair<int64_t, int64_t>> ranges;
   bool in_range = false;
   database_.ForEach(
-      "SELECT id, name FROM tensors WHERE run = ? ORDER BY id",
+      "SELECT id, name, role FROM tensors WHERE run = ? ORDER BY id",
       [&](Row row) {
         const int64_t id = row.Int();
-        const bool matches = pattern.Matches(row.Text());
+        const bool matches =
+            filter.tensor.Matches(row.Text()) && (!filter.role || row.Text() == Name(*filter.role));
         if (matches && !in_range) ranges.emplace_back(id, id);
         if (matches) ranges.back().second = id;
         in_range = matches;
@@ -248,12 +250,13 @@ const Record& Reader::TensorById(int64_t id) {
   Record& tensor = entry->second;
   if (is_new) {
     database_.ForEach(
-        "SELECT name, device, role, dtype FROM tensors WHERE id = ?",
+        "SELECT name, device, role, dtype, shard FROM tensors WHERE id = ?",
         [&](Row row) {
           tensor.tensor = row.Text();
           tensor.device = row.Text();
           tensor.role = ParseRole(row.Text()).value_or(Role::kOther);
           tensor.dtype = ParseDType(row.Text());
+          tensor.shard = DecodeShard(row.Text());
         },
         id);
   }

@@ -23,6 +23,7 @@ struct StoredAttempt : Attempt {
   // On the server's clock.
   int64_t first_write_us = 0;
   int64_t last_write_us = 0;
+  Drops drops;
 };
 
 struct StoredStep : Step {
@@ -52,6 +53,7 @@ struct RecordFilter {
   std::optional<int64_t> step;
   NamePattern tensor;
   bool only_bad = false;
+  std::optional<Role> role;
 };
 
 // For one thread at a time. No lock is held between calls or during a callback, so a reader that
@@ -102,7 +104,7 @@ class Reader {
   // These leave any error in database_.
   std::vector<StoredStep> StepsBetween(int64_t attempt_id, int64_t first, int64_t last);
   std::vector<std::pair<int64_t, int64_t>> IdRanges(const std::string& run,
-                                                    const NamePattern& pattern);
+                                                    const RecordFilter& filter);
   void AppendRecords(int64_t attempt_id, int64_t step, int64_t first_tensor, int64_t last_tensor,
                      std::vector<Record>& records);
   const Record& TensorById(int64_t id);

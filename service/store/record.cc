@@ -1,8 +1,12 @@
 #include "service/store/record.h"
 
+#include <fmt/chrono.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <ctime>
+#include <random>
 
 namespace healthpill {
 namespace {
@@ -13,12 +17,37 @@ constexpr auto kRoleNames = std::to_array<std::string_view>(
 
 }  // namespace
 
+std::string UniqueRunName(std::string_view stem) {
+  return fmt::format("{}-{:%Y%m%d-%H%M%S}-{:06x}", stem, fmt::localtime(std::time(nullptr)),
+                     std::random_device()() & 0xFFFFFF);
+}
+
 std::string_view Name(Role role) { return kRoleNames[static_cast<size_t>(role)]; }
 
 std::optional<Role> ParseRole(std::string_view name) {
   const auto* found = std::find(kRoleNames.begin(), kRoleNames.end(), name);
   if (found == kRoleNames.end()) return std::nullopt;
   return static_cast<Role>(found - kRoleNames.begin());
+}
+
+absl::StatusOr<uint64_t> BytesIn(const Shape& shape, DType dtype) {
+  const auto refusal = [&](std::string_view fault) {
+    return absl::InvalidArgumentError(
+        fmt::format("its shape [{}] {}", fmt::join(shape, ","), fault));
+  };
+  if (shape.size() > kMaxDimensions) {
+    return absl::InvalidArgumentError(
+        fmt::format("it has more than {} dimensions", kMaxDimensions));
+  }
+  if (std::ranges::any_of(shape, [](int64_t size) { return size < 0; })) {
+    return refusal("has a negative dimension");
+  }
+  if (!IsNumeric(dtype) || std::ranges::count(shape, 0) > 0) return 0;
+  auto bytes = static_cast<int64_t>(ElementBytes(dtype));
+  for (const int64_t size : shape) {
+    if (__builtin_mul_overflow(bytes, size, &bytes)) return refusal("is too large");
+  }
+  return bytes;
 }
 
 Kinds NonFiniteKinds(const Summary& summary) {

@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "kernels/dtype.h"
 #include "kernels/pill.h"
 
@@ -19,14 +20,22 @@ struct Attempt {
   int64_t rank = 0;
   int64_t number = 0;
 
-  // Where it connected from and to, by which a restarted server knows it again.
+  // How a restarted server knows it again: where it connected from and to, or the id that it gave.
   std::string sender;
   bool named = true;  // False if the server made up the run's name.
 
-  // What the server let through: every Nth iteration, and names that match unless this is empty.
+  // What was watched: every Nth iteration, and names that match unless this is empty.
   int64_t every = 1;
   std::string watch;
+  bool filters_itself = false;  // Whether those were the trainer's settings, or the server's.
+  int64_t send_every = 1;       // Of the healthy steps that it watched.
+
+  // Whether it sends again what was not stored. This alone is not kept in the store.
+  bool resends = false;
 };
+
+// For a run that nobody named: `stem`, the time, and something random.
+std::string UniqueRunName(std::string_view stem);
 
 enum class Role : uint8_t { kActivation, kGradient, kLocalGradient, kWeight, kOptimizer, kOther };
 
@@ -36,6 +45,11 @@ std::string_view Name(Role role);
 std::optional<Role> ParseRole(std::string_view name);
 
 using Shape = std::vector<int64_t>;
+
+// How many bytes such a tensor's numbers take, or why there can be no such tensor.
+absl::StatusOr<uint64_t> BytesIn(const Shape& shape, DType dtype);
+
+inline constexpr size_t kMaxDimensions = 254;  // TensorFlow's own limit.
 
 // All that some clients tell of a tensor.
 struct NanCount {
@@ -57,6 +71,13 @@ inline bool HasNonFinite(const Summary& summary) { return NonFiniteKinds(summary
 // The largest absolute finite value, or 0 if none is known.
 double Magnitude(const Summary& summary);
 
+// One of the disjoint parts into which a tensor is cut among ranks. Replicas have the same index.
+struct Shard {
+  int64_t index = 0;
+  int64_t count = 1;
+  Shape whole;
+};
+
 // One sighting of a tensor. With its attempt, `step` and `order` identify it.
 struct Record {
   int64_t step = 0;
@@ -68,6 +89,7 @@ struct Record {
   std::optional<DType> dtype;
   std::optional<Shape> shape;
   Summary summary;
+  std::optional<Shard> shard;
 };
 
 struct Step {
@@ -77,15 +99,17 @@ struct Step {
   std::optional<int64_t> global_step;
   std::optional<int64_t> graph;  // The number of the graph that it ran.
   bool ended = false;            // Whether no more of its records will come.
+  std::optional<bool> skipped;   // Whether its update was left out, if the trainer says.
 };
 
-// An op. Its output tensors are named "name:slot".
+// An op, whose output tensors are named "name:slot"; or in an outline, the tensor of that name.
 struct Node {
   std::string name;
   std::string op;
-  std::vector<std::string> inputs;  // Tensors.
-  bool watched = false;             // Whether the trainer offers its outputs.
-  std::vector<std::string> gates;   // "slot:DebugOp" for each watch that the server can shut.
+  std::vector<std::string> inputs;   // Tensors.
+  bool watched = false;              // Whether the trainer offers its outputs.
+  std::vector<std::string> gates;    // "slot:DebugOp" for each watch that the server can shut.
+  std::vector<std::string> through;  // In an outline, the unwatched ops that lead from the inputs.
 };
 
 // The ops that one kind of step runs, on all devices.
@@ -93,6 +117,9 @@ struct Graph {
   int64_t number = 0;     // Within the attempt.
   std::string signature;  // What such a step feeds and fetches.
   std::vector<Node> nodes;
+  // An outline has only the forward pass, from one watched tensor to the next, and may lack edges.
+  // Writing it again adds to it.
+  bool is_outline = false;
 };
 
 struct Frame {
@@ -117,8 +144,15 @@ struct Reject {
   std::optional<int64_t> step;
   std::string tensor;  // Empty if it was no tensor, or its name could not be read.
   std::string reason;
+  std::optional<int64_t> order;  // With a step and an order, it is stored only once.
 };
 
-using Entry = std::variant<Record, Step, Graph, Traceback, SourceFile, Reject>;
+// All that a trainer has dropped so far, because the server was slow or away.
+struct Drops {
+  int64_t steps = 0;
+  int64_t records = 0;
+};
+
+using Entry = std::variant<Record, Step, Graph, Traceback, SourceFile, Reject, Drops>;
 
 }  // namespace healthpill

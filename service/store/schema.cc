@@ -17,19 +17,22 @@ CREATE TABLE attempts (
   id INTEGER PRIMARY KEY,
   run TEXT NOT NULL, rank INTEGER NOT NULL, attempt INTEGER NOT NULL,
   sender TEXT NOT NULL, named INTEGER NOT NULL, every INTEGER NOT NULL, watch TEXT NOT NULL,
+  filters_itself INTEGER NOT NULL, send_every INTEGER NOT NULL,
+  dropped_steps INTEGER NOT NULL DEFAULT 0, dropped_records INTEGER NOT NULL DEFAULT 0,
   first_write_us INTEGER NOT NULL, last_write_us INTEGER NOT NULL,
   UNIQUE (run, rank, attempt));
 
 CREATE TABLE steps (
   attempt_id INTEGER, step INTEGER,
   iteration INTEGER NOT NULL, global_step INTEGER, graph INTEGER, ended INTEGER NOT NULL DEFAULT 0,
-  records INTEGER NOT NULL DEFAULT 0, bad_records INTEGER NOT NULL DEFAULT 0,
+  skipped INTEGER, records INTEGER NOT NULL DEFAULT 0, bad_records INTEGER NOT NULL DEFAULT 0,
   PRIMARY KEY (attempt_id, step)) WITHOUT ROWID;
 
 CREATE TABLE tensors (
   id INTEGER PRIMARY KEY,
   run TEXT NOT NULL, name TEXT NOT NULL, device TEXT NOT NULL, role TEXT NOT NULL, dtype TEXT NOT NULL,
-  UNIQUE (run, name, device, role, dtype));
+  shard TEXT NOT NULL,
+  UNIQUE (run, name, device, role, dtype, shard));
 
 -- An index by tensor would make writes ten times slower. One tensor's history is a seek a step.
 CREATE TABLE records (
@@ -49,12 +52,13 @@ CREATE TABLE leaps (
   PRIMARY KEY (attempt_id, step, tensor_id)) WITHOUT ROWID;
 
 CREATE TABLE graphs (
-  attempt_id INTEGER, graph INTEGER, signature TEXT NOT NULL,
+  attempt_id INTEGER, graph INTEGER, signature TEXT NOT NULL, is_outline INTEGER NOT NULL,
   PRIMARY KEY (attempt_id, graph));
 
 CREATE TABLE nodes (
   attempt_id INTEGER, graph INTEGER, name TEXT,
   op TEXT NOT NULL, inputs TEXT NOT NULL, watched INTEGER NOT NULL, gates TEXT NOT NULL,
+  through TEXT NOT NULL,
   PRIMARY KEY (attempt_id, graph, name)) WITHOUT ROWID;
 
 CREATE TABLE tracebacks (
@@ -65,8 +69,9 @@ CREATE TABLE sources (
   attempt_id INTEGER, path TEXT, text TEXT NOT NULL,
   PRIMARY KEY (attempt_id, path));
 
-CREATE TABLE rejects (attempt_id INTEGER NOT NULL, step INTEGER, tensor TEXT NOT NULL, reason TEXT NOT NULL);
-CREATE INDEX rejects_by_attempt ON rejects (attempt_id);
+CREATE TABLE rejects (
+  attempt_id INTEGER NOT NULL, step INTEGER, "order" INTEGER, tensor TEXT NOT NULL, reason TEXT NOT NULL,
+  UNIQUE (attempt_id, step, "order"));
 )sql";
 
 absl::Status CheckFormat(sqlite::Database& database, const std::filesystem::path& file) {
@@ -133,6 +138,19 @@ Shape DecodeShape(const std::string& text) {
     at = std::from_chars(at, end, shape.emplace_back()).ptr;
   }
   return shape;
+}
+
+std::string EncodeShard(const std::optional<Shard>& shard) {
+  if (!shard) return "";
+  Shape numbers = {shard->index, shard->count};
+  numbers.insert(numbers.end(), shard->whole.begin(), shard->whole.end());
+  return EncodeShape(numbers);
+}
+
+std::optional<Shard> DecodeShard(const std::string& text) {
+  const Shape numbers = DecodeShape(text);
+  if (numbers.size() < 2) return std::nullopt;
+  return Shard{numbers[0], numbers[1], {numbers.begin() + 2, numbers.end()}};
 }
 
 std::string EncodeNames(const std::vector<std::string>& names) { return Dump(names); }

@@ -27,6 +27,8 @@ absl::StatusOr<sqlite::Database> OpenForWriting(const std::filesystem::path& log
 // The columns that hold more than one value.
 std::string EncodeShape(const Shape& shape);
 Shape DecodeShape(const std::string& text);
+std::string EncodeShard(const std::optional<Shard>& shard);
+std::optional<Shard> DecodeShard(const std::string& text);
 std::string EncodeNames(const std::vector<std::string>& names);
 std::vector<std::string> DecodeNames(const std::string& text);
 std::string EncodeFrames(const std::vector<Frame>& frames);

@@ -17,11 +17,16 @@ constexpr size_t kQueueSize = 4 * kGroupSize;
 absl::StatusOr<std::unique_ptr<Writer>> Writer::Open(const std::filesystem::path& logdir,
                                                      WriterOptions options) {
   HP_ASSIGN_OR_RETURN(Inserter inserter, Inserter::Open(logdir));
-  return std::unique_ptr<Writer>(new Writer(std::move(inserter), std::move(options)));
+  HP_ASSIGN_OR_RETURN(AttemptCounts attempts, inserter.CountAttempts());
+  return std::unique_ptr<Writer>(
+      new Writer(std::move(inserter), std::move(attempts), std::move(options)));
 }
 
-Writer::Writer(Inserter inserter, WriterOptions options)
-    : options_(std::move(options)), inserter_(std::move(inserter)), thread_(&Writer::Run, this) {}
+Writer::Writer(Inserter inserter, AttemptCounts attempts, WriterOptions options)
+    : options_(std::move(options)),
+      inserter_(std::move(inserter)),
+      attempts_(std::move(attempts)),
+      thread_(&Writer::Run, this) {}
 
 Writer::~Writer() {
   {
@@ -35,6 +40,16 @@ Writer::~Writer() {
     spdlog::error("{} records of run {:?}, rank {} were never stored", count, attempt->run,
                   attempt->rank);
   }
+}
+
+int64_t Writer::BeginAttempt(const std::string& run, int64_t rank) {
+  const std::scoped_lock lock(mutex_);
+  return attempts_[{run, rank}]++;
+}
+
+int64_t Writer::NewestAttempt(const std::string& run, int64_t rank) {
+  const std::scoped_lock lock(mutex_);
+  return attempts_[{run, rank}] - 1;
 }
 
 void Writer::Write(std::shared_ptr<const Attempt> attempt, Entry entry) {
@@ -102,8 +117,11 @@ void Writer::Store(std::vector<Item>& items) {
     }
     if (std::chrono::steady_clock::now() - *failing_since_ >= options_.patience) {
       for (const Item& item : items) {
-        if (std::holds_alternative<Record>(item.entry)) ++discarded_[item.attempt];
+        if (std::holds_alternative<Record>(item.entry) && !item.attempt->resends) {
+          ++discarded_[item.attempt];
+        }
       }
+      ++losses_;
       return;
     }
     std::this_thread::sleep_for(options_.commit_delay);

@@ -1,6 +1,7 @@
 // The store's one writer: a bounded queue, and a thread that commits it in groups.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -38,6 +39,10 @@ class Writer {
   // Commits what is queued.
   ~Writer();
 
+  // The number of a new attempt, and that of the newest so far.
+  int64_t BeginAttempt(const std::string& run, int64_t rank);
+  int64_t NewestAttempt(const std::string& run, int64_t rank);
+
   // Waits while the queue is full.
   void Write(std::shared_ptr<const Attempt> attempt, Entry entry);
 
@@ -45,13 +50,18 @@ class Writer {
   // not wait for the writer.
   void Commit(std::function<void()> done);
 
+  // How often entries have been discarded. If it is the same before a Write and after the Commit
+  // that follows, the entry is in the store.
+  int64_t losses() const { return losses_; }
+
  private:
-  Writer(Inserter inserter, WriterOptions options);
+  Writer(Inserter inserter, AttemptCounts attempts, WriterOptions options);
 
   void Run();
   void Store(std::vector<Item>& items);
 
   const WriterOptions options_;
+  std::atomic<int64_t> losses_ = 0;
 
   // Of the writing thread alone.
   Inserter inserter_;
@@ -62,6 +72,7 @@ class Writer {
   std::mutex mutex_;
   std::condition_variable has_room_;
   std::condition_variable has_work_;
+  AttemptCounts attempts_;                      // Guarded by mutex_.
   std::vector<Item> queue_;                     // Guarded by mutex_.
   std::vector<std::function<void()>> waiters_;  // Guarded by mutex_.
   bool storing_ = false;                        // Guarded by mutex_.

@@ -3,4 +3,4 @@ add_library(healthpill_tfdbg STATIC
   stream.cc tensor.cc trainer.cc)
 target_link_libraries(healthpill_tfdbg
   PUBLIC healthpill_store
-  PRIVATE absl::synchronization healthpill_proto nlohmann_json::nlohmann_json PkgConfig::grpc PkgConfig::re2 spdlog::spdlog)
+  PRIVATE absl::synchronization ${grpc_reflection} healthpill_proto nlohmann_json::nlohmann_json PkgConfig::grpc PkgConfig::re2 spdlog::spdlog)

@@ -1,11 +1,8 @@
 #include "service/tfdbg/roster.h"
 
-#include <fmt/chrono.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <ctime>
-#include <random>
 
 #include "kernels/status_macros.h"
 #include "service/tfdbg/metadata.h"
@@ -15,11 +12,6 @@ namespace {
 
 // How many idle trainers a shared seat remembers.
 constexpr size_t kMostIdleTrainers = 64;
-
-std::string UniqueRunName(const std::string& host) {
-  return fmt::format("{}-{:%Y%m%d-%H%M%S}-{:06x}", host, fmt::localtime(std::time(nullptr)),
-                     std::random_device()() & 0xFFFFFF);
-}
 
 }  // namespace
 
@@ -37,11 +29,7 @@ Roster::Roster(Options options, store::Reader reader, store::Writer& writer,
     : options_(std::move(options)),
       writer_(writer),
       reader_(std::move(reader)),
-      stored_(std::move(stored)) {
-  for (const Attempt& attempt : stored_) {
-    attempt_counts_[{attempt.run, attempt.rank}] = attempt.number + 1;
-  }
-}
+      stored_(std::move(stored)) {}
 
 Roster::~Roster() {
   for (auto& [key, seat] : seats_) {
@@ -161,7 +149,7 @@ Trainer& Roster::AddTrainer(Seat& seat) {
     run.ranks.insert(attempt.rank);
     attempt.run = run.name;
   }
-  attempt.number = attempt_counts_[{attempt.run, attempt.rank}]++;
+  attempt.number = writer_.BeginAttempt(attempt.run, attempt.rank);
   spdlog::info("run {:?}, rank {}, attempt {} has begun, from {}", attempt.run, attempt.rank,
                attempt.number, seat.sender.host);
   Trainer& trainer = *seat.trainers.emplace_back(std::make_unique<Trainer>());
@@ -184,7 +172,7 @@ Attempt Roster::Identify(const Sender& sender) const {
 // A trainer that goes on after a later attempt has begun was not restarted: two claim one rank.
 void Roster::WarnOfRival(const Sender& sender, Trainer& trainer) {
   const Attempt& attempt = *trainer.attempt;
-  if (attempt.number + 1 == attempt_counts_[{attempt.run, attempt.rank}] ||
+  if (attempt.number == writer_.NewestAttempt(attempt.run, attempt.rank) ||
       !trainer.warnings.insert("rival").second) {
     return;
   }

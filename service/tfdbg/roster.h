@@ -95,8 +95,7 @@ class Roster {
   store::Reader reader_;
   const std::vector<store::StoredAttempt> stored_;  // From before this server started.
   std::map<std::string, Seat> seats_;
-  std::map<std::string, UnnamedRun> unnamed_runs_;                     // By host.
-  std::map<std::pair<std::string, int64_t>, int64_t> attempt_counts_;  // By run and rank.
+  std::map<std::string, UnnamedRun> unnamed_runs_;  // By host.
 };
 
 }  // namespace healthpill::tfdbg

@@ -4,7 +4,9 @@
 
 #include <fmt/format.h>
 #include <grpc/grpc.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -28,6 +30,7 @@ namespace {
 constexpr int kMaxMessageBytes = 1 << 30;
 // How far a sender may be ahead of us: enough for 4 GB/s with a round trip of 1 ms.
 constexpr int kWindowBytes = 4 << 20;
+constexpr int kShortestPingMs = 5000;
 constexpr size_t kMostThreadsForAPort = 8;
 
 // "10.0.0.7" for "ipv4:10.0.0.7:51234". One trainer may use either loopback address by turns.
@@ -47,6 +50,8 @@ void KeepGrpcRunning() {
     // cost.
     absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
     grpc_init();
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   });
 }
 
@@ -55,6 +60,7 @@ struct Server::Port {
   int offset;
   int number = 0;
   grpc::AsyncGenericService service;
+  std::shared_ptr<grpc::Service> guest;
   std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues;
   std::unique_ptr<grpc::Server> server;
   std::vector<std::thread> threads;  // One for each queue.
@@ -106,7 +112,7 @@ class Server::Call {
     if (stream_ || method == kSendTracebacks || method == kSendSourceFiles) {
       Read();
     } else {
-      Finish({grpc::StatusCode::UNIMPLEMENTED, "this server speaks tensorflow.EventListener"});
+      Finish({grpc::StatusCode::UNIMPLEMENTED, "healthpill has no such method"});
     }
   }
 
@@ -200,7 +206,7 @@ class Server::Call {
   std::optional<Stream> stream_;  // Nothing for the unary calls.
 };
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend backend,
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend backend, const Guest& guest,
                                                       const std::vector<std::string>& addresses) {
   KeepGrpcRunning();
   // Half the cores are left to the store and the trainers. An idle thread only adds hand-offs.
@@ -218,10 +224,16 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend backend,
     builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kWindowBytes);
+    // Clients ping to find out whether we are still there.
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                               kShortestPingMs);
     builder.RegisterAsyncGenericService(&port->service);
+    port->guest = guest.make();
+    builder.RegisterService(port->guest.get());
     for (size_t i = 0; i < threads; ++i) port->queues.push_back(builder.AddCompletionQueue());
     port->server = builder.BuildAndStart();
     if (!port->server) return absl::UnavailableError(fmt::format("cannot listen on {}", address));
+    port->server->GetHealthCheckService()->SetServingStatus(guest.name, true);
 
     for (const auto& queue : port->queues) {
       Call::Await(*port, *queue);

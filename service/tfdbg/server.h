@@ -1,12 +1,18 @@
-// Serves tensorflow.EventListener on one port for each rank.
+// Serves tensorflow.EventListener on one port for each rank, with gRPC's health service and
+// reflection.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "service/tfdbg/stream.h"
+
+namespace grpc {
+class Service;
+}
 
 namespace healthpill::tfdbg {
 
@@ -18,10 +24,16 @@ inline constexpr const char* kSendSourceFiles = "/tensorflow.EventListener/SendS
 // does when its last user goes. After a write that filled a socket, that takes up to ten seconds.
 void KeepGrpcRunning();
 
+// Another service on the same ports, each of which needs an instance of its own.
+struct Guest {
+  std::string name;
+  std::function<std::shared_ptr<grpc::Service>()> make;
+};
+
 class Server {
  public:
   // Each address is "host:port", and the port may be 0 for any.
-  static absl::StatusOr<std::unique_ptr<Server>> Start(Backend backend,
+  static absl::StatusOr<std::unique_ptr<Server>> Start(Backend backend, const Guest& guest,
                                                        const std::vector<std::string>& addresses);
 
   // Cancels the open streams, and waits until what they had sent is stored.

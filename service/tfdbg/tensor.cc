@@ -16,9 +16,6 @@
 namespace healthpill::tfdbg {
 namespace {
 
-// TensorFlow's own limit.
-constexpr size_t kMaxDimensions = 254;
-
 // The layout of DebugNumericSummary's vector, after which come the dimensions.
 enum SummaryField : uint8_t {
   kInitialized,
@@ -41,23 +38,6 @@ enum SummaryField : uint8_t {
 template <class... Arguments>
 absl::Status Malformed(fmt::format_string<Arguments...> reason, Arguments&&... arguments) {
   return absl::InvalidArgumentError(fmt::format(reason, std::forward<Arguments>(arguments)...));
-}
-
-absl::StatusOr<uint64_t> BytesIn(const Shape& shape, DType dtype) {
-  if (shape.size() > kMaxDimensions) {
-    return Malformed("it has more than {} dimensions", kMaxDimensions);
-  }
-  if (std::any_of(shape.begin(), shape.end(), [](int64_t size) { return size < 0; })) {
-    return Malformed("its shape [{}] has a negative dimension", fmt::join(shape, ","));
-  }
-  if (!IsNumeric(dtype) || std::count(shape.begin(), shape.end(), 0) > 0) return 0;
-  auto bytes = static_cast<int64_t>(ElementBytes(dtype));
-  for (const int64_t size : shape) {
-    if (__builtin_mul_overflow(bytes, size, &bytes)) {
-      return Malformed("its shape [{}] is too large", fmt::join(shape, ","));
-    }
-  }
-  return bytes;
 }
 
 // Replaces the record's dtype and shape, which are the vector's, with the watched tensor's.

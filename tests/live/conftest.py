@@ -44,6 +44,9 @@ class Server:
         assert "got no record" not in result.stderr
         return [json.loads(line) for line in result.stdout.splitlines()]
 
+    def diagnose(self, *flags):
+        return json.loads(self.command("diagnose", "--format", "json", *flags).stdout)
+
     def kill(self):
         self.process.kill()
         self.process.communicate()

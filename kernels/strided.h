@@ -1,0 +1,55 @@
+// Tensors whose elements do not lie side by side: transposed, sliced, reversed or broadcast.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
+#include "kernels/dtype.h"
+#include "kernels/pill.h"
+
+namespace healthpill {
+
+// A tensor's memory as the fewest contiguous runs of one length. A pill does not depend on the
+// order of the elements, so a transposed tensor is a single run.
+class Runs {
+ public:
+  // `first` is the element at index zero, and strides count elements. No memory is read, so it may
+  // be a GPU's.
+  Runs(const void* first, DType dtype, std::span<const int64_t> shape,
+       std::span<const int64_t> strides);
+
+  DType dtype() const { return dtype_; }
+  size_t bytes_in_each() const { return bytes_in_each_; }
+  uint64_t size() const;
+
+  // How often the tensor holds all of them, since it is broadcast.
+  uint64_t repeats() const { return repeats_; }
+
+  using Visitor = absl::FunctionRef<void(const std::byte*)>;
+  void ForEach(Visitor visit) const { Visit(axes_.size(), start_, visit); }
+
+ private:
+  struct Axis {
+    size_t stride;  // In bytes.
+    size_t size;
+  };
+
+  void Visit(size_t axes, const std::byte* start, Visitor visit) const;
+
+  const std::byte* start_;
+  DType dtype_;
+  size_t bytes_in_each_;
+  uint64_t repeats_ = 1;
+  absl::InlinedVector<Axis, 4> axes_;  // The shortest stride first.
+};
+
+// The pill of a tensor in host memory.
+Pill ReduceOnCpu(const Runs& runs);
+
+// The pill of `times` copies of a tensor.
+Pill Repeat(Pill pill, uint64_t times);
+
+}  // namespace healthpill

@@ -1,0 +1,30 @@
+# The client package. In a build folder, it can be imported from python/.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/healthpill)
+
+# It links the kernels and no more: a second protobuf would clash with TensorFlow's.
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS extension/array.cc extension/module.cc
+  extension/$<IF:$<BOOL:${HEALTHPILL_WITH_CUDA}>,gpu.cc,no_gpu.cc>)
+target_link_libraries(_native PRIVATE healthpill::kernels)
+# Each framework has a CUDA runtime of its own, which ours must not replace.
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+
+set(messages ${package}/v1/collector_pb2.py)
+add_custom_command(OUTPUT ${messages}
+  COMMAND ${Protobuf_PROTOC_EXECUTABLE} -I ${PROJECT_SOURCE_DIR}/proto --python_out .
+    healthpill/v1/collector.proto
+  DEPENDS ${PROJECT_SOURCE_DIR}/proto/healthpill/v1/collector.proto)
+add_custom_target(python_package ALL DEPENDS _native ${messages})
+
+file(MAKE_DIRECTORY ${package})
+file(GLOB modules CONFIGURE_DEPENDS healthpill/*)
+foreach(module ${modules})
+  cmake_path(GET module FILENAME name)
+  file(CREATE_LINK ${module} ${package}/${name} SYMBOLIC)
+endforeach()
+
+if(SKBUILD)
+  install(TARGETS _native DESTINATION healthpill)
+  install(FILES ${messages} DESTINATION healthpill/v1)
+  install(TARGETS healthpill DESTINATION ${SKBUILD_SCRIPTS_DIR})
+endif()

@@ -1,0 +1,23 @@
+"""Watch training for NaN and Inf. Importing this imports no framework."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from healthpill._arrays import pill
+from healthpill._client import Client
+from healthpill._native import Pill
+
+if TYPE_CHECKING:
+    from healthpill import jax as jax
+    from healthpill import keras as keras
+    from healthpill._torch.watcher import watch as watch
+
+__all__ = ["Client", "Pill", "pill"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("jax", "keras"):
+        return importlib.import_module(f"healthpill.{name}")
+    if name == "watch":
+        return importlib.import_module("healthpill._torch.watcher").watch
+    raise AttributeError(f"module 'healthpill' has no attribute {name!r}")

@@ -1,0 +1,169 @@
+"""Sends what waits to the server, on a thread of its own, through any outage."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from healthpill import _wire
+from healthpill._outbox import CAPACITY, Outbox
+from healthpill._records import Node, Part
+from healthpill._settings import Settings
+
+_log = logging.getLogger("healthpill")
+
+_BATCH_SIZE = CAPACITY // 8
+_PAUSE = 0.1  # Seconds between batches, unless there is reason to hurry.
+_RETRY_PAUSE = 0.25
+_CHANNEL_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),  # A cluster's proxy is for the internet.
+    ("grpc.keepalive_time_ms", 30_000),  # A server's machine may vanish without a word.
+    ("grpc.use_local_subchannel_pool", 1),  # Or else a new channel inherits the old one's backoff.
+)
+
+
+class Link:
+    """Thread-safe. Only `flush` waits."""
+
+    def __init__(self, settings: Settings, tick: Callable[[], None]) -> None:
+        """`tick` is called now and then, on the link's thread."""
+        self._settings = settings
+        self._tick = tick
+        self._trainer = _wire.introduce(settings)
+        self._hurry = threading.Event()
+        self._stopped = threading.Event()
+        self._has_warned = threading.Lock()
+
+        self._changed = threading.Condition()  # Guards the rest.
+        self._outbox = Outbox(settings.every, settings.send_every)
+        self._nodes: list[Node] = []
+        self._unacknowledged: list[Part] = []
+        self._reported_drops = 0
+        self._call: Any = None
+
+        self._thread = threading.Thread(target=self._run, name="healthpill", daemon=True)
+        self._thread.start()
+
+    @property
+    def alarms(self) -> int:
+        return self._outbox.alarms
+
+    @property
+    def dropped(self) -> int:
+        return self._outbox.dropped_records
+
+    def describe(self, node: Node) -> None:
+        with self._changed:
+            self._nodes.append(node)
+
+    def send(self, part: Part) -> None:
+        with self._changed:
+            alarms = self._outbox.alarms
+            self._outbox.put(part)
+            if self._outbox.alarms > alarms or self._outbox.size > _BATCH_SIZE // 4:
+                self._hurry.set()
+        if self.dropped:
+            self._warn("is not keeping up")
+
+    def release_recent(self) -> None:
+        with self._changed:
+            self._outbox.sort()
+            self._outbox.release_recent()
+
+    def flush(self, seconds: float) -> bool:
+        """Whether the server acknowledged everything in time."""
+        deadline = time.monotonic() + seconds
+        with self._changed:
+            while not self._is_idle() and (left := deadline - time.monotonic()) > 0:
+                self._hurry.set()
+                self._changed.wait(min(left, 0.01))
+            return self._is_idle()
+
+    def stop(self) -> None:
+        """Drops what has not been acknowledged."""
+        with self._changed:
+            self._stopped.set()
+            self._hurry.set()
+            for part in self._unacknowledged + self._outbox.take(self._outbox.size):
+                self._outbox.count_as_dropped(part)
+            self._unacknowledged = []
+            if self._call is not None:
+                self._call.cancel()
+        if self.dropped:
+            self._warn(f"did not acknowledge {self.dropped} records in time")
+        self._thread.join(0.2)
+
+    def _is_idle(self) -> bool:
+        return (
+            self._outbox.is_empty
+            and not self._unacknowledged
+            and self._reported_drops == self.dropped
+        )
+
+    def _warn(self, trouble: str) -> None:
+        if self._has_warned.acquire(blocking=False):
+            _log.warning(
+                "healthpill: the server at %s %s. Training goes on. Steps wait for the server, "
+                "and those that have to be dropped are counted; this is the only warning.",
+                self._settings.address,
+                trouble,
+            )
+
+    def _run(self) -> None:
+        while not self._stopped.is_set():
+            requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+            try:
+                with grpc.insecure_channel(self._settings.address, _CHANNEL_OPTIONS) as channel:
+                    self._converse(channel, requests)
+            except (grpc.RpcError, StopIteration) as error:
+                if not self._stopped.is_set():
+                    self._warn(_trouble(error))
+            finally:
+                requests.put(None)
+            self._stopped.wait(_RETRY_PAUSE)
+
+    def _converse(self, channel: Any, requests: "queue.SimpleQueue[bytes | None]") -> None:
+        """One batch at a time. The server may be new, so it is told all nodes afresh."""
+        token = self._settings.token
+        log = channel.stream_stream(_wire.METHOD, None, _wire.Acknowledgement.FromString)
+        metadata = [("authorization", f"Bearer {token}")] if token else []
+        with self._changed:
+            call = self._call = log(iter(requests.get, None), metadata=metadata)
+        requests.put(_wire.Batch(trainer=self._trainer).SerializeToString())
+        next(call)
+        nodes_sent = 0
+        files_sent: set[str] = set()
+        while not self._stopped.is_set():
+            self._hurry.clear()
+            self._tick()
+            with self._changed:
+                self._outbox.sort()
+                parts = self._unacknowledged or self._outbox.take(_BATCH_SIZE)
+                self._unacknowledged = parts
+                nodes = self._nodes[nodes_sent:]
+                drops = {"steps": self._outbox.dropped_steps, "tensors": self.dropped}
+            if parts or drops["tensors"] > self._reported_drops:
+                batch = _wire.Batch(drops=drops if drops["tensors"] else None)
+                _wire.add_nodes(batch, nodes, files_sent)
+                _wire.add_parts(batch, parts)
+                requests.put(batch.SerializeToString())
+                next(call)
+                nodes_sent += len(nodes)
+                with self._changed:
+                    self._unacknowledged = []
+                    self._reported_drops = drops["tensors"]
+                    self._changed.notify_all()
+            if self._outbox.size < _BATCH_SIZE // 4:
+                self._hurry.wait(_PAUSE)
+
+
+def _trouble(error: Any) -> str:
+    if isinstance(error, StopIteration):
+        return "ended the stream"
+    if error.code() == grpc.StatusCode.UNAVAILABLE:
+        return f"is not available ({error.details()})"
+    return f"refuses this trainer ({error.code().name}: {error.details()})"

@@ -1,0 +1,131 @@
+"""Decides which steps are sent, and which are dropped when too many wait."""
+
+import collections
+from dataclasses import dataclass
+
+from healthpill._records import Part
+from healthpill._triage import Triage, Urgency, is_ready
+
+# Sizes count records, and each part as 16 more. A record takes some 400 bytes.
+CAPACITY = 1 << 17
+_PART_OVERHEAD = 16
+
+RUN_UP_STEPS = 8
+_UNDROPPABLE_PARTS = 64  # The first that turned bad, among those that wait.
+
+
+@dataclass(slots=True, eq=False)
+class _Slip:
+    part: Part
+    urgency: Urgency
+    released: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.part.records) + _PART_OVERHEAD
+
+
+class Outbox:
+    """Not thread-safe. It never waits for a GPU."""
+
+    def __init__(self, every: int, send_every: int, capacity: int = CAPACITY) -> None:
+        self._every = every
+        self._send_every = send_every
+        self._capacity = capacity
+        self._triage = Triage()
+        self._unsorted: collections.deque[Part] = collections.deque()
+        self._recent: collections.deque[_Slip] = collections.deque()  # Released or not.
+        self._recent_size = 0
+        self._recent_steps = 0
+        self._queue: collections.deque[_Slip] = collections.deque()
+        self._last_dropped_step: int | None = None
+        self.size = 0
+        self.alarms = 0  # How many parts were not healthy.
+        self.dropped_steps = 0
+        self.dropped_records = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._queue and not self._unsorted
+
+    def put(self, part: Part) -> None:
+        self._unsorted.append(part)
+        self.sort()
+
+    def sort(self) -> None:
+        """Takes in the parts whose pills have come."""
+        while self._unsorted and is_ready(self._unsorted[0]):
+            part = self._unsorted.popleft()
+            self._admit(_Slip(part, self._triage.judge(part)))
+
+    def release_recent(self) -> None:
+        """Sends what `send_every` has held back."""
+        for slip in self._recent:
+            self._release(slip)
+        self._make_room()
+
+    def take(self, most: int) -> list[Part]:
+        """The oldest parts, of about this size together."""
+        parts = []
+        while self._queue and most > 0:
+            slip = self._queue.popleft()
+            self.size -= slip.size
+            most -= slip.size
+            parts.append(slip.part)
+        return parts
+
+    def count_as_dropped(self, part: Part) -> None:
+        self.dropped_records += len(part.records)
+        self.dropped_steps += part.step != self._last_dropped_step
+        self._last_dropped_step = part.step
+
+    def _admit(self, slip: _Slip) -> None:
+        step = slip.part.step
+        raises_alarm = slip.urgency > Urgency.HEALTHY
+        if self._recent and self._recent[-1].part.step == step:
+            slip.urgency = max(slip.urgency, self._recent[-1].urgency)
+        self._remember(slip)
+        if raises_alarm:
+            self.alarms += 1
+            for earlier in self._recent:
+                least = slip.urgency if earlier.part.step == step else Urgency.SUSPECT
+                earlier.urgency = max(earlier.urgency, least)
+            self.release_recent()
+        elif slip.urgency > Urgency.HEALTHY or step // self._every % self._send_every == 0:
+            self._release(slip)
+            self._make_room()
+
+    def _remember(self, slip: _Slip) -> None:
+        recent = self._recent
+        self._recent_steps += not recent or recent[-1].part.step != slip.part.step
+        self._recent_size += slip.size
+        recent.append(slip)
+        while len(recent) > 1 and (
+            self._recent_steps > RUN_UP_STEPS + 1 or self._recent_size > self._capacity
+        ):
+            oldest = recent.popleft()
+            self._recent_size -= oldest.size
+            self._recent_steps -= oldest.part.step != recent[0].part.step
+
+    def _release(self, slip: _Slip) -> None:
+        if not slip.released:
+            slip.released = True
+            self._queue.append(slip)
+            self.size += slip.size
+
+    def _make_room(self) -> None:
+        while self.size > self._capacity and (slip := self._least_needed()):
+            self._queue.remove(slip)
+            self.size -= slip.size
+            self.count_as_dropped(slip.part)
+
+    def _least_needed(self) -> _Slip | None:
+        """The oldest healthy part. Of the others it is the newest, since causes come first."""
+        for urgency, slips in (
+            (Urgency.HEALTHY, iter(self._queue)),
+            (Urgency.SUSPECT, reversed(self._queue)),
+        ):
+            for slip in slips:
+                if slip.urgency == urgency:
+                    return slip
+        return self._queue[-1] if len(self._queue) > _UNDROPPABLE_PARTS else None

@@ -1,0 +1,157 @@
+"""Gathers a trainer's tensors into steps. Every framework's client is built on it."""
+
+import logging
+import multiprocessing.util
+import operator
+import os
+import threading
+import time
+
+from healthpill._arrays import read
+from healthpill._native import Pill
+from healthpill._records import Node, Outcome, Part, Reading, Record, Role
+from healthpill._settings import Settings
+
+_log = logging.getLogger("healthpill")
+
+FLUSH_SECONDS = 4.5  # So that closing takes less than five.
+# A step that is this large or this slow goes in parts: it may never end.
+_MOST_RECORDS_IN_A_PART = 4096
+_LONGEST_PART_NS = 1_000_000_000
+
+
+class Recorder:
+    """Thread-safe. Nothing here raises for a tensor, and only `flush` and `close` wait."""
+
+    def __init__(self, settings: Settings, step: int = 0) -> None:
+        self._settings = settings
+        self._warned: set[str] = set()
+        self._pid = os.getpid()
+
+        self._lock = threading.RLock()  # Guards the rest.
+        self._records: list[Record] = []
+        self._first_order = 0
+        self._has_parts = False
+        self._all_records = 0
+        self._highest_step: int | None = None  # That has records.
+        self._nodes: dict[str, Node] = {}
+        self._closed = settings.disabled
+        self.step = step
+        self.watching = False  # Whether this step's tensors are wanted.
+        self.begin_step(step)
+
+        self._link = None
+        if not settings.disabled:
+            from healthpill._link import Link  # gRPC takes a while to import.
+
+            self._link = Link(settings, self._cut_if_slow)
+        # Unlike atexit, this also runs at the end of a process that multiprocessing has forked.
+        self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+
+    @property
+    def dropped(self) -> int:
+        return self._link.dropped if self._link else 0
+
+    def wants(self, name: str) -> bool:
+        include = self._settings.include
+        return include is None or include.search(name) is not None
+
+    def watches(self, step: int) -> bool:
+        return not self._closed and step % self._settings.every == 0
+
+    def begin_step(self, step: int) -> None:
+        """Ends the open step first, if it is another."""
+        step = operator.index(step)
+        if not -(2**63) <= step < 2**63:
+            raise ValueError(f"the step {step} does not fit in 64 bits")
+        with self._lock:
+            if step != self.step:
+                self.end_step(Outcome.UNKNOWN)
+            if not self._has_parts and not self._records:
+                # A step that is taken up again needs orders that it cannot have used.
+                is_new = self._highest_step is None or step > self._highest_step
+                self._first_order = 0 if is_new else self._all_records
+            self.step = step
+            self.watching = self.watches(step)
+
+    def end_step(self, outcome: Outcome, overflow: Pill | None = None) -> None:
+        """`overflow` is a flag's pill. Unless the flag is zero, the step was skipped."""
+        with self._lock:
+            if self._records or self._has_parts:
+                self._cut(outcome, overflow)
+            self._has_parts = False
+
+    def read(self, name: str, tensor: object) -> Reading | str:
+        """The tensor's reading, or why there is none."""
+        try:
+            return read(tensor)
+        except Exception as error:
+            self.warn_once("unreadable", f"{name!r} gets no pill: {error}")
+            return str(error)
+
+    def record(self, name: str, role: Role, tensor: object, scale: Pill | None = None) -> None:
+        if self.watching and self.wants(name):
+            self.add(Record(name, role, self.read(name, tensor), time.time_ns(), scale))
+
+    def add(self, record: Record) -> None:
+        with self._lock:
+            self._records.append(record)
+            if len(self._records) >= _MOST_RECORDS_IN_A_PART:
+                self._cut(Outcome.PENDING)
+
+    def describe(self, node: Node) -> None:
+        with self._lock:
+            if self._link and self._nodes.get(node.name) != node:
+                self._nodes[node.name] = node
+                self._link.describe(node)
+
+    def count_alarms(self) -> int:
+        """How often something has spiked or turned bad, as far as pills have come."""
+        with self._lock:
+            if self._records:
+                self._cut(Outcome.PENDING)
+            return self._link.alarms if self._link else 0
+
+    def warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            _log.warning("healthpill: %s", message)
+
+    def flush(self) -> bool:
+        """Whether the server acknowledged all that there is to send, within five seconds."""
+        self.count_alarms()
+        return self._link is None or self._link.flush(FLUSH_SECONDS)
+
+    def close(self, failed: bool = False) -> None:
+        """After a failure, the steps that `send_every` has held back are sent too."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if self._closed or self._link is None:
+                return
+            self.end_step(Outcome.UNKNOWN)
+            self._closed = True
+            self.watching = False
+        self._at_exit.cancel()
+        try:
+            if failed:
+                self._link.release_recent()
+            self._link.flush(FLUSH_SECONDS)
+        finally:
+            self._link.stop()
+
+    def _cut(self, outcome: Outcome, overflow: Pill | None = None) -> None:
+        part = Part(self.step, self._first_order, self._records, outcome, overflow)
+        self._records = []
+        self._has_parts = True
+        self._first_order += len(part.records)
+        self._all_records = max(self._all_records + len(part.records), self._first_order)
+        if self._highest_step is None or self.step > self._highest_step:
+            self._highest_step = self.step
+        if self._link and not self._closed:
+            self._link.send(part)
+
+    def _cut_if_slow(self) -> None:
+        with self._lock:
+            if self._records and time.time_ns() - self._records[0].time_ns > _LONGEST_PART_NS:
+                self._cut(Outcome.PENDING)

@@ -1,0 +1,16 @@
+// What all streams of the native API share.
+#pragma once
+
+#include "kernels/engine.h"
+#include "service/native/register.h"
+#include "service/store/writer.h"
+
+namespace healthpill::native {
+
+struct Backend {
+  Engine& engine;
+  store::Writer& writer;
+  Register& trainers;
+};
+
+}  // namespace healthpill::native
