@@ -110,7 +110,7 @@ absl::StatusOr<std::vector<RunUp>> FindRunUp(store::Reader& reader, const Detect
   };
   add(origin.record);
   for (const Input& input : origin.inputs) {
-    if (input.record) add(*input.record);
+    if (input.record && input.record->step == origin.step.number) add(*input.record);
   }
   return run_up;
 }

@@ -4,6 +4,7 @@
 #include <re2/re2.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -69,7 +70,6 @@ std::string PlaceInOutline(const Snapshot& now, Origin& origin) {
   if (record.role == Role::kActivation) {
     origin.through = node->through;
     for (const std::string& tensor : node->inputs) {
-      // A weight is seen only after its update, when the damage has reached it.
       if (!add_input(tensor, Role::kActivation) && !add_input(tensor, Role::kWeight)) {
         origin.inputs.push_back({tensor});
       }
@@ -89,6 +89,21 @@ std::string PlaceInOutline(const Snapshot& now, Origin& origin) {
     }
   }
   return record.tensor;
+}
+
+// An outline's weights are seen after their update, so those that a step used are in the one
+// before.
+absl::Status AddWeightsOfStepBefore(store::Reader& reader, Origin& origin) {
+  if (origin.step.number == std::numeric_limits<int64_t>::min()) return absl::OkStatus();
+  HP_ASSIGN_OR_RETURN(const std::vector<Record> records,
+                      reader.Records(origin.attempt, origin.step.number - 1));
+  for (Input& input : origin.inputs) {
+    const auto weight = std::find_if(records.rbegin(), records.rend(), [&](const Record& record) {
+      return record.role == Role::kWeight && record.tensor == input.tensor;
+    });
+    if (!input.record && weight != records.rend()) input.record = *weight;
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -131,6 +146,7 @@ absl::StatusOr<Origin> Explain(store::Reader& reader, const store::StoredAttempt
   std::string blamed(WithoutSlot(record.tensor));
   if (now.outline() != nullptr) {
     blamed = PlaceInOutline(now, origin);
+    HP_RETURN_IF_ERROR(AddWeightsOfStepBefore(reader, origin));
   } else if (const Node* node = now.NodeOf(record)) {
     origin.op = node->op;
     origin.inputs = InputsOf(now, *node, record.order);

@@ -61,23 +61,23 @@ bool OnlyOverflows(std::string_view op) {
 }  // namespace
 
 std::string Why(const Origin& origin, bool is_first_step) {
-  // Of several ops in a row, any may be at fault; and their names say little of their derivatives.
-  const bool has_one_op = origin.through.size() == 1 && !IsGradient(origin.record.role);
-  const std::string_view op = origin.through.empty() ? std::string_view(origin.op)
-                              : has_one_op           ? origin.through[0]
-                                                     : std::string_view();
+  // The names of a forward pass's ops say little of their derivatives.
+  if (!origin.through.empty() && IsGradient(origin.record.role)) return "";
+  const std::vector<std::string> ops =
+      origin.through.empty() ? std::vector{origin.op} : origin.through;
+  // Of several ops in a row, any may be at fault.
+  const std::string op = ops.size() == 1 ? ops[0] : "";
   if (std::string why = OutsideItsDomain(origin, op); !why.empty()) return why;
   if (IsOneOf(op, {"_Arg", "Input", "Placeholder", "PlaceholderWithDefault", "IteratorGetNext",
                    "IteratorGetNextSync", "QueueDequeueV2", "QueueDequeueManyV2"})) {
     return "bad input data";
   }
   if (IsState(origin.record.role) && !is_first_step) return "an optimizer update";
-  // Through an outline's op, the inputs that were not seen are weights, which were well a step ago.
-  const auto finite = [&](const Input& input) {
-    return input.record ? !HasNonFinite(input.record->summary) : has_one_op && !is_first_step;
+  const auto finite = [](const Input& input) {
+    return input.record && !HasNonFinite(input.record->summary);
   };
   const bool has_inf = (NonFiniteKinds(origin.record.summary) & (kNegInf | kPosInf)) != 0;
-  if (origin.record.dtype && has_inf && OnlyOverflows(op) &&
+  if (origin.record.dtype && has_inf && std::ranges::all_of(ops, OnlyOverflows) &&
       std::ranges::all_of(origin.inputs, finite)) {
     return fmt::format("a {} overflow", Name(*origin.record.dtype));
   }

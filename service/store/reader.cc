@@ -30,6 +30,11 @@ Summary ReadSummary(Row& row) {
   return pill;
 }
 
+std::optional<bool> OptionalFlag(Row& row) {
+  const std::optional<int64_t> flag = row.OptionalInt();
+  return flag ? std::optional(*flag != 0) : std::nullopt;
+}
+
 void SortByOrder(std::vector<Record>& records) {
   std::sort(records.begin(), records.end(),
             [](const Record& a, const Record& b) { return a.order < b.order; });
@@ -201,7 +206,7 @@ std::vector<StoredStep> Reader::StepsBetween(int64_t attempt_id, int64_t first, 
       "WHERE attempt_id = ? AND step BETWEEN ? AND ? ORDER BY step",
       [&](Row row) {
         steps.push_back({{row.Int(), row.Int(), row.OptionalInt(), row.OptionalInt(),
-                          row.Int() != 0, std::optional<bool>(row.OptionalInt())},
+                          row.Int() != 0, OptionalFlag(row)},
                          row.Int(),
                          row.Int()});
       },

@@ -1,0 +1,63 @@
+"""Takes down what the hooks see, less what is no part of training."""
+
+import collections
+import time
+from typing import Any
+
+from healthpill._native import Pill
+from healthpill._recorder import Recorder
+from healthpill._records import Reading, Record, Role
+
+_MOST_TENTATIVE = 1 << 15
+
+
+class Journal:
+    """A forward pass in eval mode is an evaluation, unless a backward pass follows it."""
+
+    def __init__(self, recorder: Recorder, model: Any, scaler: Any) -> None:
+        self.recorder = recorder
+        self.saw_activation = False
+        self.saw_gradient = False
+        self._model = model
+        self._scaler = scaler
+        self._scale: Pill | None = None
+        # Each with whether the user logged it.
+        self._tentative: collections.deque[tuple[Record, bool]] = collections.deque()
+
+    def activation(self, name: str, reading: Reading | str) -> None:
+        self.saw_activation = True
+        self._add(Record(name, Role.ACTIVATION, reading, time.time_ns(), None), logged=False)
+
+    def logged(self, name: str, role: Role, reading: Reading | str) -> None:
+        self._add(Record(name, role, reading, time.time_ns(), None), logged=True)
+
+    def gradient(self, name: str, role: Role, reading: Reading | str) -> None:
+        """One from inside the backward pass, where the loss scale is still on it."""
+        self.saw_gradient = True
+        self.settle(was_training=True)
+        if self._scale is None and getattr(self._scaler, "_scale", None) is not None:
+            # get_scale() would wait for the GPU.
+            self._scale = self.pill_of(self._scaler._scale)
+        self.recorder.add(Record(name, role, reading, time.time_ns(), self._scale))
+
+    def pill_of(self, tensor: Any) -> Pill | None:
+        reading = self.recorder.read("the loss scaler's state", tensor)
+        return None if isinstance(reading, str) else reading.pill
+
+    def settle(self, was_training: bool) -> None:
+        while self._tentative:
+            record, logged = self._tentative.popleft()
+            if logged or was_training:
+                self.recorder.add(record)
+
+    def end_step(self) -> None:
+        self.settle(was_training=False)
+        self._scale = None
+
+    def _add(self, record: Record, logged: bool) -> None:
+        if self._model.training or len(self._tentative) >= _MOST_TENTATIVE:
+            self.settle(was_training=False)
+        if self._model.training or (logged and not self._tentative):
+            self.recorder.add(record)
+        else:
+            self._tentative.append((record, logged))

@@ -1,0 +1,120 @@
+"""Finds which watched tensors each one is computed from, in autograd's graph."""
+
+import collections
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.utils.weak import WeakIdKeyDictionary
+
+from healthpill._recorder import Recorder
+from healthpill._records import Node
+from healthpill._torch.source import Line
+
+_TAGS = "healthpill"  # In a grad_fn's metadata: the names of its outputs, by their number.
+_MOST_OPS_WALKED = 2000
+_MOST_LISTED = 32
+
+# They move values and compute none.
+_MOVES = re.compile(
+    r"Alias|AsStrided|Backward.*|Cat|Clone|Expand|Permute|RegisterPost.*|Reshape.*|Select|Slice"
+    r"|Split.*|Squeeze|Stack|T|Transpose|Unbind|Unsqueeze|(Unsafe)?View"
+)
+_RENAMED = {"ToCopy": "Cast", "CopySlices": "InPlace"}
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+# Stand in `through` for what autograd does not show, so that no reason is guessed.
+_CONSTANT = "a constant"
+_UNTRACKED = "ops without a gradient"
+
+
+class Outline:
+    """Walking the graph takes time, so it is done only in a step after one with a new name."""
+
+    def __init__(self, recorder: Recorder, parameter_name: Callable[[Any], str | None]) -> None:
+        self.tracing = True
+        self._recorder = recorder
+        self._parameter_name = parameter_name
+        self._nodes: dict[str, Node] = {}
+        self._met_untraced = False
+        self._by_identity = WeakIdKeyDictionary()  # For tensors that have no grad_fn.
+
+    def knows(self, name: str) -> bool:
+        return name in self._nodes
+
+    def add(self, name: str, op: str, line: Line) -> None:
+        self._met_untraced |= not self.tracing
+        self._describe(Node(name, op, file=line[0], line=line[1]))
+
+    def trace(self, name: str, output: Any, arguments: Iterable[Any]) -> None:
+        """A module that runs many times gets the inputs of all its runs."""
+        inputs, through = self._walk(output)
+        if output.grad_fn is None and (same := self._identify(output)):
+            inputs.append(same)
+        for argument in arguments:
+            if argument.grad_fn is not None:
+                continue
+            if known := self._identify(argument):
+                inputs.insert(0, known)
+            elif argument.is_floating_point():
+                through.insert(0, _UNTRACKED)
+        old = self._nodes[name]
+        inputs = [other for other in inputs if other != name]
+        self._describe(
+            Node(name, old.op, _union(old.inputs, inputs), _union(old.through, through), old.file, old.line)
+        )
+        self._tag(name, output)
+
+    def end_step(self) -> None:
+        self.tracing = self._met_untraced or not self._nodes
+        self._met_untraced = False
+        self._by_identity.clear()
+
+    def _describe(self, node: Node) -> None:
+        self._nodes[node.name] = node
+        self._recorder.describe(node)
+
+    def _identify(self, tensor: Any) -> str | None:
+        name: str | None = self._by_identity.get(tensor)
+        return name or (None if tensor._base is None else self._by_identity.get(tensor._base))
+
+    def _tag(self, name: str, output: Any) -> None:
+        if output.grad_fn is None:
+            self._by_identity[output] = name
+            return
+        output.grad_fn.metadata.setdefault(_TAGS, {})[output.output_nr] = name
+        # An in-place op on a view takes the view's own grad_fn out of the graph.
+        if (base := output._base) is not None and base.grad_fn is not None:
+            base.grad_fn.metadata.setdefault(_TAGS, {}).setdefault(base.output_nr, name)
+
+    def _walk(self, output: Any) -> tuple[list[str], list[str]]:
+        """The nearest named tensors, and the ops that lead from them."""
+        inputs: list[str] = []
+        through: list[str] = []
+        visited = set()
+        pending = collections.deque([(output.grad_fn, output.output_nr)])
+        while pending and len(visited) < _MOST_OPS_WALKED:
+            function, number = pending.popleft()
+            if function is None:
+                continue
+            if name := function.metadata.get(_TAGS, {}).get(number):
+                inputs.append(name)
+            elif hasattr(function, "variable"):
+                leaf = function.variable
+                if name := self._parameter_name(leaf) or self._identify(leaf):
+                    inputs.append(name)
+            elif function not in visited:
+                visited.add(function)
+                pending += function.next_functions
+                through += _ops_of(function)
+        return inputs, through[::-1]
+
+
+def _ops_of(function: Any) -> list[str]:
+    op = re.sub(r"Backward\d*$", "", type(function).__name__)
+    if op in _ARITHMETIC and any(operand is None for operand, _ in function.next_functions):
+        return [op, _CONSTANT]
+    return [] if _MOVES.fullmatch(op) else [_RENAMED.get(op, op)]
+
+
+def _union(old: tuple[str, ...], new: list[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*old, *new]))[:_MOST_LISTED]

@@ -1,0 +1,274 @@
+"""healthpill.watch: puts the hooks on a model, and marks where its steps end."""
+
+import functools
+import re
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from healthpill import _settings
+from healthpill._arrays import read
+from healthpill._client import named_leaves
+from healthpill._native import Pill
+from healthpill._recorder import Recorder
+from healthpill._records import Outcome
+from healthpill._torch import compiled, names, source
+from healthpill._torch.attachments import Attachments
+from healthpill._torch.journal import Journal
+from healthpill._torch.outline import Outline
+from healthpill._torch.outputs import Outputs
+from healthpill._torch.parameters import Parameters, is_finite
+
+_STATE_EVERY = 10  # Of the watched steps; and whenever something spikes or turns bad.
+
+_watchers: "weakref.WeakValueDictionary[int, Watcher]" = weakref.WeakValueDictionary()  # By model.
+
+
+def watch(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+    address: str | None = None,
+    run: str | None = None,
+    first_step: int = 0,
+    scaler: torch.amp.GradScaler | None = None,
+    *,
+    rank: int | None = None,
+    every: int = 1,
+    send_every: int = 1,
+    include: str | re.Pattern[str] | None = None,
+) -> "Watcher":
+    """Watches a model's training, until the block or the process ends.
+
+    Args:
+        model: With or without DDP, FSDP2 or torch.compile around it.
+        optimizer: Its `step` ends a step. Of several, the last one's does.
+        first_step: The number of the next step, for a run that resumes.
+        scaler: If there is one, its `update` ends a step, and steps that it skips are marked.
+
+    The other arguments are as for `healthpill.Client`.
+    """
+    optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    # Accelerate and Lightning wrap theirs.
+    optimizers = [getattr(each, "optimizer", each) for each in optimizers]
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"the model is a {type(model).__name__}, not a torch.nn.Module")
+    if not optimizers or not all(isinstance(each, torch.optim.Optimizer) for each in optimizers):
+        raise TypeError("a step ends when the optimizer steps, so give a torch.optim.Optimizer")
+    settings = _settings.resolve(address, run, rank, every, send_every, include)
+    model = names.unwrap(model)
+    if (earlier := _watchers.get(id(model))) is not None:
+        earlier.close()  # As when a notebook's cell is run again.
+    watcher = _watchers[id(model)] = Watcher(model, optimizers, scaler, settings, first_step)
+    return watcher
+
+
+class Watcher:
+    """What `healthpill.watch` returns."""
+
+    def __init__(
+        self,
+        model: Any,
+        optimizers: list[Any],
+        scaler: Any,
+        settings: _settings.Settings,
+        first_step: int,
+    ) -> None:
+        self._model = model
+        self._optimizers = optimizers
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._recorder = Recorder(settings, first_step)
+        self._attachments = Attachments()
+        self._journal = Journal(self._recorder, model, self._scaler)
+        self._logged = _Logged(self._journal)
+        self._is_attached = not settings.disabled
+        self._watched_steps = 0
+        self._alarms = 0
+        self._applied: list[Pill] = []  # The gradients of the last watched step.
+        self._applied_overflow: Pill | None = None
+        self._begin_step()
+        if settings.disabled:
+            return
+
+        places = list(names.places(model))
+        self._parameters = Parameters(places, optimizers, self._journal, self._attachments)
+        self._outline = self._logged.outline = Outline(self._recorder, self._parameters.name_of)
+        self._outputs = Outputs(places, self._journal, self._outline, self._attachments)
+        for optimizer in optimizers:
+            before, after = self._guarded(self._before_update), self._guarded(self._after_update)
+            self._attachments.handle(optimizer.register_step_pre_hook(before))
+            self._attachments.handle(optimizer.register_step_post_hook(after))
+        if self._scaler is not None:
+            self._attachments.attribute(scaler, "update", self._ending_step(scaler.update))
+        if self._recorder.watching:
+            self._parameters.record_bad_weights()
+
+    @property
+    def dropped(self) -> int:
+        """How many records were lost because the server was slow or away."""
+        return self._recorder.dropped
+
+    def log(self, name: str | Mapping[str, Any], value: Any = None, role: str | None = None) -> None:
+        """Adds to the step under way: `log("loss", loss)`, or a dict as for `Client.log`."""
+        tensors = {name: value} if isinstance(name, str) else name
+        if not torch.compiler.is_compiling():
+            self._logged.add(tensors, role)
+        elif self._is_attached:
+            for key, tree in tensors.items():
+                for suffix, tensor in names.tensors_in(tree):
+                    compiled.tap(tensor, self._logged.handle, f"{role or ''} {key}{suffix}")
+
+    def check(self) -> bool:
+        """Whether all of this rank's weights are finite now, as were the last gradients applied.
+
+        It waits for the GPU, and never for the server. Call it before you save a checkpoint.
+        """
+        extra = [p for each in self._optimizers for group in each.param_groups for p in group["params"]]
+        weights = {*self._model.parameters(), *extra}
+        pills = [read(weight).pill for weight in weights if not torch.nn.parameter.is_lazy(weight)]
+        if self._applied_overflow is None or self._applied_overflow.zero:
+            pills += self._applied
+        return all(pill is None or is_finite(pill) for pill in pills)
+
+    def flush(self) -> bool:
+        """Waits up to five seconds for the server to store what is due, and says whether it did."""
+        return self._recorder.flush()
+
+    def close(self) -> None:
+        """Removes the hooks, and flushes. The end of the block does this too."""
+        self._close(failed=False)
+
+    def __enter__(self) -> "Watcher":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(failed=error is not None)
+
+    def _close(self, failed: bool) -> None:
+        self._is_attached = False
+        self._attachments.remove()
+        self._journal.settle(was_training=failed)
+        self._recorder.close(failed)
+
+    def _guarded(self, hook: Callable[..., None]) -> Any:
+        def run(*arguments: Any) -> None:
+            try:
+                hook(*arguments)
+            except Exception as error:
+                self._recorder.warn_once("step", f"cannot watch the optimizer: {error!r}")
+
+        return torch.compiler.disable(run)
+
+    def _ending_step(self, update: Callable[..., Any]) -> Callable[..., Any]:
+        end_step = self._guarded(self._end_step)
+
+        @functools.wraps(update)
+        def update_and_end_step(*args: Any, **kwargs: Any) -> Any:
+            result = update(*args, **kwargs)
+            end_step()
+            return result
+
+        return update_and_end_step
+
+    def _begin_step(self) -> None:
+        self._updating: set[Any] = set()
+        self._updated: set[Any] = set()
+        self._gradients: dict[Any, list[Pill]] = {}  # By optimizer.
+        self._overflow: Pill | None = None
+
+    def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._updating.add(optimizer)
+        # A closure has yet to compute them, and a fused optimizer to unscale them.
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        if not has_closure and getattr(optimizer, "grad_scale", None) is None:
+            self._record_gradients(optimizer)
+
+    def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        # A subclass's `step` and its base's may both fire the hooks.
+        if optimizer not in self._updating:
+            return
+        self._updating.remove(optimizer)
+        self._updated.add(optimizer)
+        self._record_gradients(optimizer)
+        # A fused optimizer is called even for a step that is skipped.
+        if self._recorder.watching and getattr(optimizer, "found_inf", None) is not None:
+            self._overflow = self._journal.pill_of(optimizer.found_inf)
+        if self._scaler is None and optimizer is self._optimizers[-1]:
+            self._end_step()
+
+    def _record_gradients(self, optimizer: Any) -> None:
+        if self._recorder.watching and optimizer not in self._gradients:
+            self._journal.settle(was_training=True)
+            self._gradients[optimizer] = self._parameters.record_gradients(optimizer)
+
+    def _end_step(self) -> None:
+        recorder = self._recorder
+        try:
+            if recorder.watching:
+                self._record_update()
+        finally:
+            recorder.end_step(Outcome.APPLIED if self._updated else Outcome.SKIPPED, self._overflow)
+            recorder.begin_step(recorder.step + 1)
+            self._begin_step()
+        if recorder.watching:
+            self._parameters.hook_trainable()
+
+    def _record_update(self) -> None:
+        self._applied = [pill for each in self._updated for pill in self._gradients.get(each, ())]
+        self._applied_overflow = self._overflow
+        if self._scaler is not None and not self._updated:
+            # They show every rank that the step overflowed, wherever that began.
+            for optimizer in self._optimizers:
+                self._record_gradients(optimizer)
+        self._journal.end_step()
+        alarms = self._recorder.count_alarms()
+        is_due = self._watched_steps % _STATE_EVERY == 0
+        if is_due or alarms > self._alarms:
+            self._parameters.record_state()
+        self._parameters.record_weights(frozen_too=is_due)
+        self._alarms = alarms
+        self._watched_steps += 1
+        self._outputs.end_step()
+        self._outline.end_step()
+        if self._journal.saw_gradient and not self._journal.saw_activation:
+            self._warn_of_hidden_outputs()
+
+    def _warn_of_hidden_outputs(self) -> None:
+        if any(self._recorder.wants(place.name) for place in names.places(self._model)):
+            self._recorder.warn_once(
+                "outputs",
+                "gradients and weights are seen, but no module's output. If the model was compiled "
+                "and run before `watch`, watch it first, or call torch.compiler.reset()",
+            )
+
+
+class _Logged:
+    """What the user adds to a step."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.handle = compiled.enrol(self)
+        self.outline: Outline | None = None
+        self._journal = journal
+
+    def add(self, tensors: Mapping[str, Any], role: str | None) -> None:
+        found = named_leaves(tensors, role)
+        recorder = self._journal.recorder
+        if not recorder.watching or self.outline is None:
+            return
+        for name, its_role, tensor in found:
+            if not self.outline.knows(name):
+                self.outline.add(name, "Logged", source.calling_line())
+            if self.outline.tracing and isinstance(tensor, torch.Tensor):
+                self.outline.trace(name, tensor, ())
+            self._journal.logged(name, its_role, recorder.read(name, tensor))
+
+    def receive(self, suffix: str, tensor: Any, is_gradient: bool) -> None:
+        role, _, name = suffix.partition(" ")
+        self.add({name: tensor}, role or None)
