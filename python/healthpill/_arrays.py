@@ -45,10 +45,25 @@ def _reader_for(kind: type) -> Callable[[Any], Reading]:
 
         return read_tensor
     tf = sys.modules.get("tensorflow")
-    if tf is not None and issubclass(kind, tf.IndexedSlices | tf.SparseTensor | tf.Variable):
-        from healthpill._tensorflow import read_composite
+    if tf is not None and issubclass(
+        kind, (tf.Tensor, tf.Variable, tf.IndexedSlices, tf.SparseTensor, tf.RaggedTensor)
+    ):
+        from healthpill import _tensorflow
 
-        return read_composite
+        return _tensorflow.read_tensor
+    jax = sys.modules.get("jax")
+    if jax is not None and issubclass(kind, jax.Array | jax.core.Tracer):
+        from healthpill import _jax
+
+        return _jax.read_array
+    jax_sparse = sys.modules.get("jax.experimental.sparse")
+    if jax_sparse is not None and issubclass(kind, jax_sparse.JAXSparse):
+        from healthpill import _jax
+
+        return _jax.read_sparse
+    scipy_sparse = sys.modules.get("scipy.sparse")
+    if scipy_sparse is not None and issubclass(kind, scipy_sparse.sparray | scipy_sparse.spmatrix):
+        return _read_scipy
     keras = sys.modules.get("keras")
     if keras is not None and issubclass(kind, keras.Variable):
         return lambda variable: read(variable.value)
@@ -74,6 +89,12 @@ def as_dense(stored: Reading, shape: tuple[int, ...]) -> Reading:
     return stored._replace(pill=_native.merge(stored.pill, zeros), shape=shape)
 
 
+def _read_scipy(x: Any) -> Reading:
+    entries = x.tocoo(copy=True)
+    entries.sum_duplicates()
+    return as_dense(_read_numpy(entries.data), tuple(x.shape))
+
+
 def _type_and_shape(x: Any) -> tuple[str, tuple[int, ...]]:
     dtype = getattr(x, "dtype", "")
     return str(getattr(dtype, "name", dtype)), tuple(getattr(x, "shape", ()))
@@ -95,8 +116,9 @@ def _reduce_on_gpu(x: Any) -> Pill:
 
 def _read_numpy(array: np.ndarray[Any, Any]) -> Reading:
     name = _name_of(array.dtype)
-    if name == "string":
-        return Reading(None, name, array.shape, "cpu")
+    is_text = array.dtype.hasobject and all(isinstance(each, str | bytes) for each in array.flat)
+    if name == "string" or is_text:
+        return Reading(None, "string", array.shape, "cpu")
     if array.dtype.hasobject:
         raise TypeError("it is not an array of numbers")
     size = array.itemsize

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any
 
@@ -50,9 +50,10 @@ class Client:
         send_every: int = 1,
         include: str | re.Pattern[str] | None = None,
     ) -> None:
-        settings = _settings.resolve(address, run, rank, every, send_every, include)
-        self._recorder = Recorder(settings)
+        self._settings = _settings.resolve(address, run, rank, every, send_every, include)
+        self._recorder = Recorder(self._settings)
         self._lock = threading.Lock()  # Keeps one call's tensors in one step.
+        self._wait_for_taps: Callable[[], None] = lambda: None  # JAX runs them some time later.
 
     @property
     def dropped(self) -> int:
@@ -67,17 +68,17 @@ class Client:
         give theirs, and any other is an activation.
         """
         found = named_leaves(tensors, role)
-        with self._lock:
-            self._recorder.begin_step(step)
-            for name, its_role, tensor in found:
-                self._recorder.record(name, its_role, tensor)
+        self._wait_for_taps()
+        self._add(step, found)
 
     def flush(self) -> bool:
         """Waits up to five seconds for the server to store what is due, and says whether it did."""
+        self._wait_for_taps()
         return self._recorder.flush()
 
     def close(self) -> None:
         """Flushes, and disconnects. The end of the block or of the process does this too."""
+        self._wait_for_taps()
         self._recorder.close()
 
     def __enter__(self) -> "Client":
@@ -89,7 +90,14 @@ class Client:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self._wait_for_taps()
         self._recorder.close(failed=error is not None)
+
+    def _add(self, step: int, found: Iterable[tuple[str, Role, Any]]) -> None:
+        with self._lock:
+            self._recorder.begin_step(step)
+            for name, role, tensor in found:
+                self._recorder.record(name, role, tensor)
 
 
 def named_leaves(tensors: Mapping[str, Any], role: str | None) -> list[tuple[str, Role, Any]]:

@@ -1,0 +1,145 @@
+"""Gets at the tensors of a step that TensorFlow traces into a graph."""
+
+import functools
+import itertools
+from typing import Any
+
+import tensorflow as tf
+
+from healthpill._arrays import as_dense
+from healthpill._keras import sources
+from healthpill._keras.taps import Named, Tray, op_of
+from healthpill._records import Node, Role
+from healthpill._tensorflow import stored_values
+
+# The types that TensorFlow hands to NumPy. Any other would fail the step.
+_READABLE = frozenset(
+    tf.as_dtype(name)
+    for names in (
+        ("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool", "string"),
+        ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    )
+    for name in names
+)
+_VALUELESS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+_PLUMBING = (
+    *("Const", "Placeholder", "ReadVariableOp", "Identity", "IdentityN", "StopGradient"),
+    *("Reshape", "ExpandDims", "Squeeze", "Transpose", "EnsureShape"),
+)
+_STATEFUL_RANDOM = ("Random", "TruncatedNormal", "Multinomial")
+
+
+class GraphTaps:
+    """Adds ops that hand tensors to Python. No op of the model's reads from them."""
+
+    def __init__(self, tray: Tray) -> None:
+        self._tray = tray
+        self._graph: Any = None
+        self._replicas = 0  # That are being traced.
+        self._names: dict[Any, str] = {}
+        self._places = itertools.count()
+        self._loop_places: dict[Any, int] = {}
+        # Such ops keep their state in the graph, so two graphs would draw the same numbers.
+        self.must_always_run = False
+
+    def enter_step(self) -> None:
+        self._graph = tf.compat.v1.get_default_graph()
+        self._replicas += 1
+
+    def leave_step(self) -> None:
+        self._replicas -= 1
+        if self._replicas == 0:
+            ops = self._graph.get_operations()
+            self.must_always_run |= any(op.type.startswith(_STATEFUL_RANDOM) for op in ops)
+            self._graph = None
+            self._names.clear()
+            self._loop_places.clear()
+
+    def is_in_step(self) -> bool:
+        """Not so in the user's own tf.function, whose graph outlives ours and may go to XLA."""
+        graph = tf.compat.v1.get_default_graph()
+        while getattr(graph, "is_control_flow_graph", False):
+            graph = graph.outer_graph
+        return graph is self._graph and not tf.executing_eagerly()
+
+    def tap(self, tensors: Named, role: Role, scaler: int = 0) -> None:
+        names, arguments = [], []
+        for name, tensor in tensors:
+            values, dense_shape = stored_values(tensor)
+            if values.dtype in _READABLE:
+                names.append((name, dense_shape is not None))
+                arguments += [values] if dense_shape is None else [values, dense_shape]
+        if names:
+            # TensorFlow never lets go of this function, so it must not refer to the model.
+            receive = functools.partial(_receive, self._tray, self._place(), names, role, scaler)
+            tf.numpy_function(receive, arguments, [], name="healthpill")
+
+    def remember(self, name: str, tensor: Any) -> None:
+        for part in tf.nest.flatten(tensor, expand_composites=True):
+            self._names[part.ref()] = name
+
+    def knows(self, tensor: Any) -> bool:
+        parts = tf.nest.flatten(tensor, expand_composites=True)
+        return all(part.ref() in self._names for part in parts)
+
+    def node(self, name: str, tensor: Any, layer: Any, arguments: Any, weights: Named) -> Node:
+        """Walks back through the graph, as far as tensors and weights that have names."""
+        inputs: dict[str, None] = {}
+        ops: dict[Any, None] = {}
+        pending = tf.nest.flatten(tensor, expand_composites=True)
+        while pending:
+            each = pending.pop()
+            if (known := self._names.get(each.ref())) is not None:
+                inputs[known] = None
+            elif each.dtype == tf.resource:
+                inputs.update(dict.fromkeys(self._weights_behind(each, weights)))
+            elif tf.is_symbolic_tensor(each) and each.op not in ops:
+                ops[each.op] = None
+                if each.op.type not in _VALUELESS:
+                    pending += reversed(list(each.op.inputs))
+        computing = [op for op in ops if op.type not in _PLUMBING + _VALUELESS]
+        line = _line_of(computing[0]) if computing else sources.UNKNOWN
+        if line == sources.UNKNOWN and layer is not None:
+            line = sources.of_layer(layer)
+        through = tuple(op.type for op in reversed(computing[:16]))
+        return Node(name, op_of(layer), tuple(inputs), through, *line)
+
+    def _weights_behind(self, handle: Any, weights: Named) -> list[str]:
+        if handle.ref() not in self._names:
+            # Under mixed precision, `value` would be a cast. Each replica has its own variable.
+            by_handle = {
+                id(part.handle): name
+                for name, weight in weights
+                for part in getattr(weight._value, "values", [weight._value])
+            }
+            for outside, inside in self._graph.captures:
+                if id(outside) in by_handle:
+                    self._names[inside.ref()] = by_handle[id(outside)]
+        return [self._names[handle.ref()]] if handle.ref() in self._names else []
+
+    def _place(self) -> int:
+        """All that a loop or branch holds shares one, and so stays in the order of its arrival."""
+        graph = tf.compat.v1.get_default_graph()
+        if graph is self._graph:
+            return next(self._places)
+        while graph.outer_graph is not self._graph:
+            graph = graph.outer_graph
+        return self._loop_places.setdefault(graph, next(self._places))
+
+
+def _line_of(op: Any) -> sources.Line:
+    return sources.innermost((frame.filename, frame.lineno) for frame in op.traceback or ())
+
+
+def _receive(
+    tray: Tray, place: int, names: list[tuple[str, bool]], role: Role, scaler: int, *arrays: Any
+) -> None:
+    if not tray.recorder.watching:
+        return
+    remaining = iter(arrays)
+    for name, is_sparse in names:
+        reading = tray.recorder.read(name, next(remaining))
+        if is_sparse:
+            shape = tuple(next(remaining).tolist())
+            reading = reading if isinstance(reading, str) else as_dense(reading, shape)
+        tray.put(place, name, role, reading, scaler)

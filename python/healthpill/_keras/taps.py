@@ -1,0 +1,89 @@
+"""Ways to get at a step's tensors, and the one for a step that runs eagerly."""
+
+import functools
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from healthpill._keras import sources
+from healthpill._native import Pill
+from healthpill._recorder import Recorder
+from healthpill._records import Node, Reading, Record, Role
+
+Named = Sequence[tuple[str, Any]]
+
+
+class Tray:
+    """Holds a step's records until it ends, since a graph's ops may run in any order."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.scales: dict[int, Pill] = {}  # Loss scales, by the optimizer's id.
+        self._records: list[tuple[int, Record]] = []
+
+    def put(self, place: int, name: str, role: Role, reading: Reading | str, scaler: int) -> None:
+        record = Record(name, role, reading, time.time_ns(), self.scales.get(scaler))
+        self._records.append((place, record))
+
+    def take(self) -> list[Record]:
+        records, self._records = self._records, []
+        return [record for _, record in sorted(records, key=lambda entry: entry[0])]
+
+
+class EagerTaps:
+    """Reads each tensor at once. It knows an edge only where a layer is given another's output."""
+
+    def __init__(self, tray: Tray) -> None:
+        self._tray = tray
+        self._threads: set[int] = set()
+        self._names: dict[int, tuple[str, object]] = {}  # The tensor keeps its id in use.
+        self._lines: dict[str, sources.Line] = {}
+        self.must_always_run = False
+
+    def enter_step(self) -> None:
+        self._threads.add(threading.get_ident())
+
+    def leave_step(self) -> None:
+        self._threads.discard(threading.get_ident())
+        self._names.clear()
+
+    def is_in_step(self) -> bool:
+        return threading.get_ident() in self._threads and self._is_eager()
+
+    def tap(self, tensors: Named, role: Role, scaler: int = 0) -> None:
+        for name, tensor in tensors:
+            self._tray.put(0, name, role, self._tray.recorder.read(name, tensor), scaler)
+
+    def remember(self, name: str, tensor: Any) -> None:
+        self._names[id(tensor)] = (name, tensor)
+
+    def knows(self, tensor: Any) -> bool:
+        return id(tensor) in self._names
+
+    def node(self, name: str, tensor: Any, layer: Any, arguments: Any, weights: Named) -> Node:
+        """`layer` is None for the loss."""
+        if name not in self._lines:
+            self._lines[name] = sources.UNKNOWN if layer is None else sources.of_layer(layer)
+        if self.knows(tensor):
+            inputs = [self._names[id(tensor)][0]]
+        else:
+            given = (self._names.get(id(each)) for each in keras.tree.flatten(arguments))
+            inputs = [known[0] for known in given if known]
+            prefix = f"{name}/"
+            inputs += (own for own, _ in weights if own.startswith(prefix))
+        return Node(name, op_of(layer), tuple(inputs), (), *self._lines[name])
+
+    @functools.cached_property
+    def _is_eager(self) -> Any:
+        if keras.config.backend() != "tensorflow":
+            return lambda: True
+        import tensorflow as tf
+
+        return tf.executing_eagerly
+
+
+def op_of(layer: Any) -> str:
+    return "Loss" if layer is None else type(layer).__name__
