@@ -1,73 +1,22 @@
-"""Real Keras against the real server."""
+"""What real Keras sends to the real server."""
 
 import inspect
-import os
-import pickle
-import subprocess
-import sys
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from keras_models import BATCH, Log, X, Y, assert_close, by_key, fit, make_model, steps_of, watch
 from models import assert_pill
 
 import healthpill
-
-BATCH = 4
-X = np.random.default_rng(0).normal(size=(4 * BATCH, 3)).astype(np.float32)
-Y = X.sum(axis=1, keepdims=True)
 
 
 @pytest.fixture(autouse=True)
 def nothing_goes_unwatched(caplog):
     yield
     assert not any("because of" in record.message for record in caplog.get_records("call"))
-
-
-def make_model(optimizer=lambda: keras.optimizers.SGD(0.1), dtype=None, **options):
-    keras.utils.set_random_seed(0)
-    hidden = layers.Dense(5, "relu", name="hidden", dtype=dtype)
-    model = keras.Sequential([keras.Input((3,)), hidden, layers.Dense(1, name="head", dtype=dtype)])
-    model.compile(optimizer(), "mse", **options)
-    return model
-
-
-def fit(model, *callbacks, x=X, y=Y, **options):
-    model.fit(x, y, BATCH, shuffle=False, verbose=0, callbacks=list(callbacks), **options)
-    return [weight.tobytes() for weight in model.get_weights()]
-
-
-def watch(server, **options):
-    return healthpill.keras.Callback(server.address, **options)
-
-
-def by_key(rows):
-    return {(row["tensor"], row["role"]): row for row in rows}
-
-
-def steps_of(server, *flags):
-    return sorted({row["step"] for row in server.pills(*flags)})
-
-
-def assert_close(row, value):
-    assert row["shape"] == list(np.shape(value))
-    got = [row[field] for field in ("min", "max", "mean", "variance")]
-    expected = [np.min(value), np.max(value), np.mean(value), np.var(value)]
-    assert got == pytest.approx(expected, rel=1e-4, abs=1e-6)
-
-
-class Log(layers.Layer):
-    def call(self, x):
-        return keras.ops.log(x)
-
-
-class Fail(keras.callbacks.Callback):
-    def on_train_batch_begin(self, batch, logs=None):
-        if batch == 3:
-            raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize("run_eagerly", [False, True])
@@ -240,113 +189,6 @@ def test_accumulated_gradients_are_applied_once_and_weights_do_not_look_frozen(s
     applied = {row["step"]: row["mean"] for row in rows if row["role"] == "gradient"}
     assert applied == pytest.approx({5: np.mean(local[:6]), 11: np.mean(local[6:12])}, rel=1e-5)
     assert server.diagnose()["warnings"] == []
-
-
-def test_the_model_is_saved_as_it_was_and_then_trains_unwatched(serve, tmp_path):
-    server, model = serve(), make_model()
-    attributes = [set(vars(layer)) for layer in [*model.layers, model.optimizer]]
-    checkpoint = keras.callbacks.ModelCheckpoint(tmp_path / "model.keras", save_freq=2)
-    weights = fit(model, watch(server), checkpoint)
-    assert [set(vars(layer)) for layer in model.layers] == attributes[:-1]
-    assert not {"apply", "compute_loss", "train_step"} & {*vars(model), *vars(model.optimizer)}
-    for copy in (
-        keras.models.load_model(tmp_path / "model.keras"),
-        pickle.loads(pickle.dumps(model)),
-    ):
-        assert [weight.tobytes() for weight in copy.get_weights()] == weights
-    fit(model)
-    assert steps_of(server) == [0, 1, 2, 3]
-
-
-def test_a_failing_callback_restores_the_model_and_sends_what_was_held_back(serve):
-    server, model = serve(), make_model()
-    model.make_train_function()
-    function = model.train_function
-    with pytest.raises(KeyboardInterrupt):
-        fit(model, watch(server, send_every=100), Fail())
-    assert model.train_function is function
-    assert steps_of(server) == [0, 1, 2]
-
-
-def test_a_step_that_fails_is_sent_as_far_as_it_got(serve):
-    server = serve()
-    check = layers.Lambda(lambda x: tf.debugging.check_numerics(x, "bad"), (3,))
-    model = keras.Sequential([keras.Input((3,)), Log(name="log"), check, layers.Dense(1)])
-    model.compile("sgd", "mse", run_eagerly=True)
-    with pytest.raises(tf.errors.InvalidArgumentError):
-        fit(model, watch(server))
-    assert [row["tensor"] for row in server.pills()] == ["input", "target", "log"]
-    assert "call" not in vars(check)
-
-
-def test_a_layers_own_xla_function_and_random_ops_are_left_alone(serve):
-    class Noisy(layers.Layer):
-        def __init__(self):
-            super().__init__(name="noisy")
-            self.dense = layers.Dense(1)
-            self.dense.build((None, 3))
-            self.compiled = tf.function(lambda x: self.dense(x), jit_compile=True, autograph=False)
-
-        def call(self, x):
-            return self.compiled(x + tf.random.normal(tf.shape(x)))
-
-    def train(*callbacks):
-        keras.utils.set_random_seed(0)
-        model = keras.Sequential([keras.Input((3,)), Noisy()])
-        model.compile("sgd", "mse")
-        return fit(model, *callbacks)
-
-    server = serve()
-    assert train(watch(server, every=2)) == train()
-    assert steps_of(server, "--tensor", "^noisy$") == [0, 2]
-
-
-def test_under_xla_one_warning_says_what_is_hidden(serve, caplog):
-    server, model = serve(), make_model(jit_compile=True)
-    assert fit(model, watch(server)) == fit(make_model(jit_compile=True))
-    (warning,) = (record.message for record in caplog.records if record.name == "healthpill")
-    assert "jit_compile=False" in warning
-    last = by_key(server.pills("--step", "3"))
-    assert_pill(last["head/kernel", "weight"], model.get_weights()[2])
-    assert ("mean_loss", "activation") in last
-
-
-def test_disabled_it_touches_nothing(serve, monkeypatch):
-    class Inspect(keras.callbacks.Callback):
-        def on_train_batch_begin(self, batch, logs=None):
-            assert self.model.train_function is function
-
-    monkeypatch.setenv("HEALTHPILL_DISABLE", "1")
-    server, model = serve(), make_model()
-    model.make_train_function()
-    function = model.train_function
-    fit(model, watch(server), Inspect())
-    assert server.diagnose()["verdict"] == "no_data"
-
-
-@pytest.mark.parametrize(
-    ("setup", "inputs_a_step", "gradients_a_step"),
-    [("mirrored", 2, 1), ("jax", 0, 0), ("torch", 1, 1)],
-)
-def test_other_backends_and_strategies_train_unchanged(
-    serve, setup, inputs_a_step, gradients_a_step
-):
-    server = serve()
-    script = Path(__file__).with_name("keras_trainer.py")
-    backend = "tensorflow" if setup == "mirrored" else setup
-    result = subprocess.run(
-        [sys.executable, script, server.address],
-        env=os.environ | {"KERAS_BACKEND": backend},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    assert result.stderr.count("healthpill:") == (setup == "jax"), result.stderr
-    rows = server.pills("--step", "3")
-    keys = [(row["tensor"], row["role"]) for row in rows]
-    assert keys.count(("input", "activation")) == inputs_a_step
-    assert keys.count(("head/kernel", "gradient")) == gradients_a_step
-    assert by_key(rows)["head/bias", "weight"]["mean"] == float(result.stdout)
 
 
 def test_tensorflows_tensors_have_their_dense_values_pills():
