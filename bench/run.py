@@ -15,9 +15,10 @@ from functools import partial
 
 import servers
 from servers import BUILD, Server, output_of
-from table import Row, Target, at_most, markdown, ratio_of_at_least
+from table import Row, Target, at_most, markdown, ratio_of_at_least, ratio_of_at_most
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
+import pytorch
 import training
 
 GIGA = 1e9
@@ -140,6 +141,24 @@ def tensorflow() -> Iterator[Row]:
     yield Row("MLP step, --every 100", "ms", sampled, "unwatched", plain)
 
 
+def torch() -> Iterator[Row]:
+    """A step a turn, since the machine drifts by more than is to be measured."""
+    with (
+        servers.healthpill() as server,
+        pytorch.watched_step(server.address) as watched,
+        pytorch.watched_step(server.address, every=100) as sampled,
+    ):
+        steps = (pytorch.plain_step(), watched, sampled)
+        plain, ours, between = in_turns(99, *(milliseconds(step, 1) for step in steps))
+    sampling = (ours + 99 * between) / 100
+    yield Row(
+        "PyTorch transformer, all watched", "ms", ours, "unwatched", plain, ratio_of_at_most(1.1)
+    )
+    yield Row("the same, every=100", "ms", sampling, "unwatched", plain, ratio_of_at_most(1.01))
+    plain, theirs = in_turns(9, milliseconds(steps[0], 1), milliseconds(pytorch.anomaly_step(), 1))
+    yield Row("the same, by PyTorch's detect_anomaly", "ms", theirs, "unwatched", plain)
+
+
 def store() -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=BUILD) as logdir:
         sizes = json.loads(output_of(BUILD / "bench/store_bench", logdir, str(STORED_STEPS)))
@@ -156,7 +175,7 @@ def store() -> Iterator[Row]:
     yield row("diagnosis", "ms", "diagnosis_seconds", 1e3, at_most(1000))
 
 
-GROUPS = {group.__name__: group for group in (kernels, wire, memory, tensorflow, store)}
+GROUPS = {group.__name__: group for group in (kernels, wire, memory, tensorflow, torch, store)}
 
 
 def main() -> None:

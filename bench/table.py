@@ -16,6 +16,10 @@ def ratio_of_at_least(limit: float) -> Target:
     return Target("ratio", ">=", limit)
 
 
+def ratio_of_at_most(limit: float) -> Target:
+    return Target("ratio", "<=", limit)
+
+
 def at_most(limit: float) -> Target:
     return Target("value", "<=", limit)
 

@@ -17,6 +17,9 @@ if(HEALTHPILL_WITH_CUDA)
 endif()
 add_subdirectory(kernels)
 add_subdirectory(service)
+if(HEALTHPILL_PYTHON AND HEALTHPILL_WITH_CUDA)
+  add_subdirectory(python)
+endif()
 
 # What the sanitizers run. TSan sees false races in gRPC, which is not instrumented.
 add_custom_target(socket_free_tests)

@@ -1,18 +1,28 @@
 """Sends what waits to the server, on a thread of its own, through any outage."""
 
 import logging
+import os
 import queue
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-import grpc
-
 from healthpill import _wire
 from healthpill._outbox import CAPACITY, Outbox
 from healthpill._records import Node, Part
 from healthpill._settings import Settings
+
+# gRPC's fork handlers print a line for each of a DataLoader's workers, and start threads in them
+# for a connection that they never use. It reads this setting once, when it starts.
+_FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
+_is_users_choice = _FORK_SUPPORT in os.environ
+os.environ.setdefault(_FORK_SUPPORT, "0")
+import grpc  # noqa: E402
+
+grpc.insecure_channel("localhost").close()  # Starts gRPC, and connects to nothing.
+if not _is_users_choice:
+    del os.environ[_FORK_SUPPORT]
 
 _log = logging.getLogger("healthpill")
 

@@ -6,6 +6,7 @@ import operator
 import os
 import threading
 import time
+import weakref
 
 from healthpill._arrays import read
 from healthpill._native import Pill
@@ -26,7 +27,7 @@ class Recorder:
     def __init__(self, settings: Settings, step: int = 0) -> None:
         self._settings = settings
         self._warned: set[str] = set()
-        self._pid = os.getpid()
+        _recorders.add(self)
 
         self._lock = threading.RLock()  # Guards the rest.
         self._records: list[Record] = []
@@ -124,8 +125,6 @@ class Recorder:
 
     def close(self, failed: bool = False) -> None:
         """After a failure, the steps that `send_every` has held back are sent too."""
-        if os.getpid() != self._pid:
-            return
         with self._lock:
             if self._closed or self._link is None:
                 return
@@ -155,3 +154,21 @@ class Recorder:
         with self._lock:
             if self._records and time.time_ns() - self._records[0].time_ns > _LONGEST_PART_NS:
                 self._cut(Outcome.PENDING)
+
+    def _disown(self) -> None:
+        """In a forked child, which has neither the link's thread nor whoever held a lock."""
+        self._lock = threading.RLock()
+        self._link = None
+        self._closed = True
+        self.watching = False
+
+
+_recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for recorder in _recorders:
+        recorder._disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -243,7 +243,9 @@ Trace TraceByOrder(const Snapshot& now, const Snapshot* next) {
   const Record* origin = FirstUnabsorbed(now);
   if (origin == nullptr) return {};
   const Record* reached = ReachedWithinStep(now);
-  if (reached == nullptr && next != nullptr) reached = ReachedInNextStep(now, *origin, *next);
+  if (reached == nullptr && next != nullptr && !now.step().skipped.value_or(false)) {
+    reached = ReachedInNextStep(now, *origin, *next);
+  }
   if (reached == nullptr) return {};
   return {{origin}, reached};
 }

@@ -46,7 +46,7 @@ cudaError_t WaitFor(Queue& queue, size_t position) {
 }  // namespace
 
 std::shared_ptr<Queue> QueueOf(cudaStream_t stream, int current_device) {
-  if (stream != nullptr) return stream->queue;
+  if (stream != nullptr && stream != cudaStreamLegacy) return stream->queue;  // NOLINT
   std::shared_ptr<Queue>& queue = machine.devices[current_device].default_queue;
   if (!queue) queue = NewQueue(current_device);
   return queue;

@@ -16,7 +16,6 @@ class Journal:
 
     def __init__(self, recorder: Recorder, model: Any, scaler: Any) -> None:
         self.recorder = recorder
-        self.saw_activation = False
         self.saw_gradient = False
         self._model = model
         self._scaler = scaler
@@ -25,7 +24,6 @@ class Journal:
         self._tentative: collections.deque[tuple[Record, bool]] = collections.deque()
 
     def activation(self, name: str, reading: Reading | str) -> None:
-        self.saw_activation = True
         self._add(Record(name, Role.ACTIVATION, reading, time.time_ns(), None), logged=False)
 
     def logged(self, name: str, role: Role, reading: Reading | str) -> None:

@@ -60,7 +60,14 @@ class Outline:
         old = self._nodes[name]
         inputs = [other for other in inputs if other != name]
         self._describe(
-            Node(name, old.op, _union(old.inputs, inputs), _union(old.through, through), old.file, old.line)
+            Node(
+                name,
+                old.op,
+                _union(old.inputs, inputs),
+                _union(old.through, through),
+                old.file,
+                old.line,
+            )
         )
         self._tag(name, output)
 
@@ -90,7 +97,7 @@ class Outline:
         """The nearest named tensors, and the ops that lead from them."""
         inputs: list[str] = []
         through: list[str] = []
-        visited = set()
+        visited: set[Any] = set()
         pending = collections.deque([(output.grad_fn, output.output_nr)])
         while pending and len(visited) < _MOST_OPS_WALKED:
             function, number = pending.popleft()

@@ -30,6 +30,7 @@ class Outputs:
         self.journal = journal
         self.outline = outline
         self.in_training_pass = False  # Whether gradients were enabled when the model was called.
+        self.saw_inner_module = False
         self.caller = source.calling_line()
         self._last: _Sighting | None = None
 
@@ -44,7 +45,9 @@ class Outputs:
             if place.parent is None:
                 inputs = _Tap(self, _unused("input", names), "Input", None)
                 attachments.attribute(module, "_healthpill_inputs", inputs)
-                attachments.hook(module, module.register_forward_pre_hook(_before, with_kwargs=True))
+                attachments.hook(
+                    module, module.register_forward_pre_hook(_before, with_kwargs=True)
+                )
             if recorder.wants(name) or place.parent is None:
                 op = type(module).__name__.removeprefix("FSDP")
                 attachments.attribute(module, "_healthpill", _Tap(self, name, op, place))
@@ -95,7 +98,9 @@ class Outputs:
         # After an in-place op on a view, only a hook on its base fires.
         base = tensor._base
         if base is not None and base.grad_fn is not None and base.numel() == tensor.numel():
-            shape = None if tensor.is_nested or hasattr(tensor, "placements") else tuple(tensor.shape)
+            shape = (
+                None if tensor.is_nested or hasattr(tensor, "placements") else tuple(tensor.shape)
+            )
             base.register_hook(on_base_gradient)
 
 
@@ -140,6 +145,7 @@ class _Tap:
 
     def _known_name(self, suffix: str) -> str | None:
         name = self._name + suffix
+        self.outputs.saw_inner_module |= self._place is not None and not self.is_root
         if not self.outputs.outline.knows(name):
             if not self._recorder.wants(name):
                 return None
@@ -151,6 +157,7 @@ class _Tap:
         return name
 
 
+@compiled.only_inlined
 def _before(module: Any, args: Any, kwargs: Any) -> None:
     tap = module._healthpill_inputs
     if tap is None:
@@ -165,6 +172,7 @@ def _before(module: Any, args: Any, kwargs: Any) -> None:
         tap.observe(inputs, ())
 
 
+@compiled.only_inlined
 def _after(module: Any, args: Any, output: Any) -> None:
     tap = module._healthpill
     if tap is None:

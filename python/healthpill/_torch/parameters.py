@@ -23,7 +23,9 @@ class Parameters:
         self._journal = journal
         self._recorder = journal.recorder
         self._attachments = attachments
-        self._names: dict[Any, str] = {}  # Tensors hash by identity. Tied ones have their first name.
+        self._names: dict[
+            Any, str
+        ] = {}  # Tensors hash by identity. Tied ones have their first name.
         self._stand_ins: dict[Any, str] = {}  # FSDP's gathered parameters.
         self._hooked: set[Any] = set()
         self._slots = [(place, key) for place in places for key in place.module._parameters]

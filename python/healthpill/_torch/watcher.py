@@ -110,7 +110,9 @@ class Watcher:
         """How many records were lost because the server was slow or away."""
         return self._recorder.dropped
 
-    def log(self, name: str | Mapping[str, Any], value: Any = None, role: str | None = None) -> None:
+    def log(
+        self, name: str | Mapping[str, Any], value: Any = None, role: str | None = None
+    ) -> None:
         """Adds to the step under way: `log("loss", loss)`, or a dict as for `Client.log`."""
         tensors = {name: value} if isinstance(name, str) else name
         if not torch.compiler.is_compiling():
@@ -125,7 +127,9 @@ class Watcher:
 
         It waits for the GPU, and never for the server. Call it before you save a checkpoint.
         """
-        extra = [p for each in self._optimizers for group in each.param_groups for p in group["params"]]
+        extra = [
+            p for each in self._optimizers for group in each.param_groups for p in group["params"]
+        ]
         weights = {*self._model.parameters(), *extra}
         pills = [read(weight).pill for weight in weights if not torch.nn.parameter.is_lazy(weight)]
         if self._applied_overflow is None or self._applied_overflow.zero:
@@ -237,15 +241,16 @@ class Watcher:
         self._watched_steps += 1
         self._outputs.end_step()
         self._outline.end_step()
-        if self._journal.saw_gradient and not self._journal.saw_activation:
+        if self._journal.saw_gradient and not self._outputs.saw_inner_module:
             self._warn_of_hidden_outputs()
 
     def _warn_of_hidden_outputs(self) -> None:
-        if any(self._recorder.wants(place.name) for place in names.places(self._model)):
+        inner = [place.name for place in names.places(self._model) if place.parent is not None]
+        if any(map(self._recorder.wants, inner)):
             self._recorder.warn_once(
                 "outputs",
-                "gradients and weights are seen, but no module's output. If the model was compiled "
-                "and run before `watch`, watch it first, or call torch.compiler.reset()",
+                "gradients and weights are seen, but no inner module's output. If the model was "
+                "compiled and run before `watch`, watch it first, or call torch.compiler.reset()",
             )
 
 

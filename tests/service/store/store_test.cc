@@ -62,9 +62,10 @@ TEST_F(StoreTest, KeepsEveryFieldAndTellsNanFromUnknown) {
 
   const std::vector<StoredRecord> records = sandbox_.Records();
   ASSERT_THAT(records, SizeIs(4));
-  EXPECT_THAT(static_cast<const Record&>(records[0]),
-              testing::FieldsAre(-3, 0, 1'800'000'000'000'001, "gpu", name, Role::kLocalGradient,
-                                 DType::kFloat64, Shape{1LL << 40, 0}, testing::_));
+  EXPECT_THAT(
+      static_cast<const Record&>(records[0]),
+      testing::FieldsAre(-3, 0, 1'800'000'000'000'001, "gpu", name, Role::kLocalGradient,
+                         DType::kFloat64, Shape{1LL << 40, 0}, testing::_, testing::IsFalse()));
   EXPECT_EQ(Disagreement(extreme, std::get<Pill>(records[0].summary)), "");
   EXPECT_EQ(Disagreement({.count = 2, .nan = 2}, std::get<Pill>(records[1].summary)), "");
   EXPECT_EQ(records[1].shape, Shape{});

@@ -1,0 +1,165 @@
+"""The Python client against a server that is slow, away or restarted."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+import tracemalloc
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+from healthpill.v1.collector_pb2 import Acknowledgement, Batch
+
+import healthpill
+from reference import assert_pill_of
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+
+
+def steps_in(server):
+    return [row["step"] for row in server.pills("--tensor", "^loss$")]
+
+
+def run_python(server, *arguments):
+    environment = os.environ | {"HEALTHPILL_ADDRESS": f"grpc://{server.address}"}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+
+
+def test_a_stalled_server_costs_counted_drops_and_never_the_first_bad_step(serve, caplog):
+    server = serve()
+    others = {f"t{number}": 1.0 for number in range(4)}
+    with healthpill.Client(server.address) as client:
+        client.log(0, {"loss": 1.0} | others)
+        assert client.flush()
+        server.process.send_signal(signal.SIGSTOP)
+        for step in range(1, 20_000):
+            if step == 10_000:
+                tracemalloc.start()
+            client.log(step, {"loss": math.nan if step >= 3000 else 1.0} | others)
+            if step == 17_000:
+                full, _ = tracemalloc.get_traced_memory()
+        assert tracemalloc.get_traced_memory()[0] < 1.05 * full
+        tracemalloc.stop()
+        server.process.send_signal(signal.SIGCONT)
+        while not client.flush():
+            pass
+    report = server.diagnose()
+    assert report["origin"]["step"] == 3000
+    stored = steps_in(server)
+    assert report["dropped"] == {"steps": 20_000 - len(stored), "records": client.dropped}
+    assert client.dropped == 5 * (20_000 - len(stored)) > 0
+    assert "trainers dropped" in server.command("diagnose").stdout
+    assert len(caplog.records) == 1
+
+
+def test_restarts_of_the_server_lose_and_double_nothing(serve, caplog):
+    server = serve()
+    with healthpill.Client(server.address) as client:
+        for step in range(300):
+            client.log(step, {"loss": 1.0})
+            time.sleep(0.002)
+            if step % 100 == 50:
+                server.kill()
+            if step % 100 == 70:
+                server = serve(port=server.port)
+    assert steps_in(server) == list(range(300))
+    assert {row["attempt"] for row in server.pills()} == {0}
+    assert len(caplog.records) == 1
+
+
+def test_closing_gives_up_on_a_server_that_never_answers(serve, caplog, monkeypatch):
+    monkeypatch.setattr("healthpill._recorder.FLUSH_SECONDS", 0.3)
+    server = serve()
+    server.process.send_signal(signal.SIGSTOP)
+    with healthpill.Client(server.address) as client:
+        client.log(0, {"loss": 1.0, "x": 2.0})
+    assert client.dropped == 2
+    assert [server.address in message for message in caplog.messages] == [True]
+
+
+def test_a_step_that_is_logged_again_or_has_odd_tensors_loses_nothing(serve, caplog):
+    server = serve()
+    with healthpill.Client(server.address, run="ü \udc80") as client:
+        for step in (0, 1, 0, 0, 1):
+            client.log(step, {"loss": 1.0})
+        client.log(2, {"odd \udc80": object(), "text": "a", "loss": np.float32(2)})
+    rows = server.command("pills", "--format", "csv").stdout.splitlines()[1:]
+    assert len(rows) == 7
+    assert "could not reduce it" in server.command("runs").stdout
+    assert len(caplog.records) == 1
+
+
+def test_a_step_that_hangs_is_seen_meanwhile(serve):
+    server = serve()
+    with healthpill.Client(server.address) as client:
+        client.log(7, {"loss": 1.0})
+        while not steps_in(server):
+            time.sleep(0.1)
+    assert steps_in(server) == [7]
+
+
+@pytest.mark.parametrize("ending", ["pass", "raise SystemExit(3)", "1 / 0"])
+def test_the_end_of_the_process_flushes(serve, ending):
+    server = serve()
+    result = run_python(
+        server, "-c", f"import healthpill; healthpill.Client().log(4, {{'loss': 1}}); {ending}"
+    )
+    assert "healthpill:" not in result.stderr
+    assert steps_in(server) == [4]
+
+
+def test_forked_workers_neither_hang_nor_speak(serve):
+    code = """
+import healthpill, multiprocessing, os, sys
+with healthpill.Client() as client:
+    for step in range(10):
+        client.log(step, {"loss": 1})
+        client.flush()
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            assert pool.map(abs, [-1]) == [1]
+        if os.fork() == 0:
+            sys.exit()
+        assert os.wait()[1] == 0
+"""
+    server = serve()
+    result = run_python(server, "-c", code)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert steps_in(server) == list(range(10))
+
+
+def test_every_port_has_reflection_health_and_raw_tensors(serve):
+    server = serve("--ranks", "2")
+    values = np.random.default_rng(0).normal(size=3_000_000).astype(np.float16)
+    tensor = {"name": "x", "dtype": "float16", "shape": values.shape, "data": values.tobytes()}
+    with grpc.insecure_channel(server.addresses[1]) as channel:
+        reflection = ProtoReflectionDescriptorDatabase(channel)
+        assert "healthpill.v1.Collector" in reflection.get_services()
+        assert reflection.FindFileContainingSymbol("healthpill.v1.Batch").service
+        for service in ("", "healthpill.v1.Collector"):
+            health = health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(service=service)
+            )
+            assert health.status == health.SERVING
+        log = channel.stream_stream(
+            "/healthpill.v1.Collector/Log", Batch.SerializeToString, Acknowledgement.FromString
+        )
+        (answer,) = log(iter([Batch(trainer={"run": "raw"}, steps=[{"tensors": [tensor]}])]))
+    assert answer.stored_batches == 1
+    assert_pill_of(values, server.pills()[0])
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_each_example_runs_and_is_diagnosed(serve, example):
+    server = serve()
+    result = run_python(server, example)
+    assert result.returncode == 0, result.stderr
+    assert server.diagnose()["verdict"] == "nonfinite"

@@ -1,0 +1,103 @@
+import functools
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+from torch_models import Net, batch, huge_at, same_weights, train
+
+import healthpill
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.01)
+
+
+def pills_of(server, run):
+    rows = server.pills("--run", run)
+    return sorted((row["step"], row["tensor"], row["role"], row["min"], row["max"]) for row in rows)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_one_graph_gives_the_pills_of_an_eager_run(serve, checkpointed):
+    server, counter = serve(), CompileCounterWithBackend("aot_eager")
+    eager = Net()
+    model = Net(functools.partial(checkpoint, use_reentrant=False)) if checkpointed else Net()
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for run, each in (("eager", eager), ("compiled", compiled)):
+        optimizer = sgd(each)
+        with healthpill.watch(each, optimizer, server.address, run, every=2):
+            train(each, optimizer, 5)
+    assert counter.frame_count == 1
+    assert pills_of(server, "compiled") == pills_of(server, "eager")
+    assert same_weights(model, eager)
+
+
+def test_blocks_that_are_compiled_one_by_one_share_their_code(serve):
+    server, counter, model = serve(), CompileCounterWithBackend("aot_eager"), Net()
+    for block in model.blocks:
+        block.compile(backend=counter, fullgraph=True)
+    optimizer = sgd(model)
+    with healthpill.watch(model, optimizer, server.address):
+        train(model, optimizer, 2, lambda step: batch(step).requires_grad_())
+    assert counter.frame_count == 1
+    names = {row["tensor"] for row in server.pills("--role", "activation")}
+    assert {"blocks.0.up", "blocks.1.up", "blocks.1", "log"} <= names
+
+
+def test_logging_inside_compiled_code_breaks_no_graph(serve):
+    server, model = serve(), Net()
+    optimizer = sgd(model)
+    with healthpill.watch(model, optimizer, server.address) as watcher:
+
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def loss_of(x):
+            loss = model(x).mean()
+            watcher.log("my loss", loss)
+            return loss
+
+        (loss := loss_of(batch(0))).backward()
+        optimizer.step()
+    assert [row["max"] for row in server.pills("--tensor", "my loss")] == [loss.item()]
+
+
+def test_inductor_trains_to_the_same_bits_and_is_diagnosed(serve, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.emulate_precision_casts", True)
+    server, watched, plain = serve(), Net(), Net()
+    with torch.autocast("cpu", cache_enabled=False):
+        train(torch.compile(plain, fullgraph=True), sgd(plain), 3)
+        torch.compiler.reset()
+        optimizer = sgd(watched)
+        compiled = torch.compile(watched, fullgraph=True)
+        with healthpill.watch(compiled, optimizer, server.address):
+            train(compiled, optimizer, 3)
+            assert same_weights(watched, plain)
+            train(compiled, optimizer, 1, huge_at(0))
+    origin = server.diagnose()["origin"]
+    assert (origin["step"], origin["tensor"]) == (3, "log")
+
+
+def test_watching_after_warm_up_gives_pills_or_says_what_it_misses(serve, caplog):
+    server, model = serve(), Net()
+    compiled, optimizer = torch.compile(model, backend="aot_eager"), sgd(model)
+    train(compiled, optimizer, 1)
+    with healthpill.watch(compiled, optimizer, server.address):
+        train(compiled, optimizer, 2)
+    assert server.pills("--role", "weight")
+    sees_outputs = bool(server.pills("--tensor", "up$"))
+    assert sees_outputs != ("torch.compiler.reset()" in caplog.text)
+
+
+def test_two_forward_passes_may_come_before_their_backward_passes(serve):
+    server, model = serve(), Net()
+    compiled, optimizer = torch.compile(model, backend="aot_eager"), sgd(model)
+    with healthpill.watch(compiled, optimizer, server.address):
+        for loss in [compiled(batch(0)).sum(), compiled(batch(1)).sum()]:
+            loss.backward()
+        optimizer.step()
+    assert len(server.pills("--tensor", "^softmax$", "--role", "gradient")) == 2

@@ -1,0 +1,78 @@
+import os
+
+import pytest
+
+from healthpill._settings import resolve
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch):
+    variables = {}
+    monkeypatch.setattr(os, "environ", variables)
+    return variables
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        (None, "localhost:6064"),
+        (" GRPC://Node7:7000/ ", "node7:7000"),
+        ("http://node7:7000", "node7:7000"),
+        ("node7", "node7:6064"),
+        (":7000", "localhost:7000"),
+        (7000, "localhost:7000"),
+        ("[::1]:7000", "[::1]:7000"),
+    ],
+)
+def test_addresses_as_people_type_them(typed, clean):
+    assert resolve(typed).address == clean
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"address": "node7:7000/exp1"}, "run="),
+        ({"address": "node7:http"}, "HOST:PORT"),
+        ({"address": "::1:7000"}, "IPV6"),
+        ({"every": 0}, "every is 0"),
+        ({"send_every": -1}, "send_every is -1"),
+        ({"include": "("}, "not a regular expression"),
+    ],
+)
+def test_a_mistake_is_named_at_once(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        resolve(**arguments)
+
+
+def test_the_environment_fills_in_what_arguments_leave(environment):
+    environment.update(HEALTHPILL_ADDRESS="a:1", HEALTHPILL_RUN=" r ", RANK="3", SLURM_PROCID="0")
+    settings = resolve()
+    assert (settings.address, settings.run, settings.rank) == ("a:1", "r", 3)
+    settings = resolve("b:2", "s", rank=0)
+    assert (settings.address, settings.run, settings.rank) == ("b:2", "s", 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "disabled"), [("1", True), ("True", True), ("0", False), ("", False)]
+)
+def test_disabling(environment, text, disabled):
+    environment["HEALTHPILL_DISABLE"] = text
+    assert resolve().disabled == disabled
+
+
+@pytest.mark.parametrize(
+    ("variables", "name"),
+    [
+        ({}, ""),
+        ({"SLURM_JOB_ID": "77", "TORCHELASTIC_RUN_ID": "per-node"}, "slurm-77"),
+        ({"TORCHELASTIC_RUN_ID": "abc"}, "torchrun-abc"),
+        (
+            {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8"}
+            | {"MASTER_ADDR": "node0", "MASTER_PORT": "29500"},
+            "job-node0-29500",
+        ),
+    ],
+)
+def test_a_job_names_itself(environment, variables, name):
+    environment.update(variables)
+    assert resolve().fallback_run == name
