@@ -1,8 +1,9 @@
 """Small TensorFlow programs that know nothing of healthpill, and the pills they should give."""
 
 import numpy as np
-import pytest
 import tensorflow.compat.v1 as tf
+
+from reference import assert_pill_of
 
 
 class Classifier:
@@ -42,23 +43,4 @@ class Classifier:
 def assert_pill(row, value):
     """Compares a row of `healthpill pills` with what NumPy makes of the value."""
     assert row["shape"] == list(np.shape(value))
-    values = np.asarray(value).astype(np.float64).ravel()
-    finite = values[np.isfinite(values)]
-    exact = {
-        "count": values.size,
-        "nan": np.isnan(values).sum(),
-        "neg_inf": np.isneginf(values).sum(),
-        "negative": (finite < 0).sum(),
-        "zero": (finite == 0).sum(),
-        "positive": (finite > 0).sum(),
-        "pos_inf": np.isposinf(values).sum(),
-        "min": finite.min(initial=np.inf),
-        "max": finite.max(initial=-np.inf),
-    }
-    assert {name: float(row[name]) for name in exact} == exact
-    if finite.size:
-        slack = 1e-6 * (abs(finite.mean()) + finite.std())
-        assert row["mean"] == pytest.approx(finite.mean(), abs=slack)
-        assert row["variance"] == pytest.approx(finite.var(), rel=1e-6, abs=0)
-    else:
-        assert row["mean"] == row["variance"] == "NaN"
+    assert_pill_of(value, row)
