@@ -88,7 +88,9 @@ class Link:
         """Whether the server acknowledged everything in time."""
         deadline = time.monotonic() + seconds
         with self._changed:
-            while not self._is_idle() and (left := deadline - time.monotonic()) > 0:
+            while not self._is_idle() and not self._stopped.is_set():
+                if (left := deadline - time.monotonic()) <= 0:
+                    break
                 self._hurry.set()
                 self._changed.wait(min(left, 0.01))
             return self._is_idle()
@@ -129,7 +131,7 @@ class Link:
             try:
                 with grpc.insecure_channel(self._settings.address, _CHANNEL_OPTIONS) as channel:
                     self._converse(channel, requests)
-            except (grpc.RpcError, StopIteration) as error:
+            except Exception as error:  # Nobody else would send, or say why not.
                 if not self._stopped.is_set():
                     self._warn(_trouble(error))
             finally:
@@ -174,6 +176,8 @@ class Link:
 def _trouble(error: Any) -> str:
     if isinstance(error, StopIteration):
         return "ended the stream"
+    if not isinstance(error, grpc.RpcError):
+        return f"cannot be sent to ({error!r})"
     if error.code() == grpc.StatusCode.UNAVAILABLE:
         return f"is not available ({error.details()})"
     return f"refuses this trainer ({error.code().name}: {error.details()})"

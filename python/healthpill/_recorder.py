@@ -4,6 +4,7 @@ import logging
 import multiprocessing.util
 import operator
 import os
+import sys
 import threading
 import time
 import weakref
@@ -27,7 +28,6 @@ class Recorder:
     def __init__(self, settings: Settings, step: int = 0) -> None:
         self._settings = settings
         self._warned: set[str] = set()
-        _recorders.add(self)
 
         self._lock = threading.RLock()  # Guards the rest.
         self._records: list[Record] = []
@@ -47,7 +47,8 @@ class Recorder:
 
             self._link = Link(settings, self._cut_if_slow)
         # Unlike atexit, this also runs at the end of a process that multiprocessing has forked.
-        self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+        self._at_exit = multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+        _recorders.add(self)
 
     @property
     def dropped(self) -> int:
@@ -125,19 +126,36 @@ class Recorder:
 
     def close(self, failed: bool = False) -> None:
         """After a failure, the steps that `send_every` has held back are sent too."""
+        self._seal(failed)
+        self._disconnect(FLUSH_SECONDS)
+
+    def close_with(self, owner: object) -> None:
+        """Closes once nothing refers to the owner."""
+
+        def close_in_background() -> None:
+            # The garbage collector may run on any thread, even on the one that closing waits for.
+            if not self._closed:
+                threading.Thread(target=self.close, name="healthpill-close", daemon=True).start()
+
+        weakref.finalize(owner, close_in_background).atexit = False
+
+    def _seal(self, failed: bool) -> None:
         with self._lock:
             if self._closed or self._link is None:
                 return
             self.end_step(Outcome.UNKNOWN)
             self._closed = True
             self.watching = False
-        self._at_exit.cancel()
-        try:
             if failed:
                 self._link.release_recent()
-            self._link.flush(FLUSH_SECONDS)
-        finally:
-            self._link.stop()
+
+    def _disconnect(self, seconds: float) -> None:
+        if self._link is not None:
+            try:
+                self._link.flush(seconds)
+            finally:
+                self._link.stop()
+        self._at_exit.cancel()
 
     def _cut(self, outcome: Outcome, overflow: Pill | None = None) -> None:
         part = Part(self.step, self._first_order, self._records, outcome, overflow)
@@ -151,9 +169,14 @@ class Recorder:
             self._link.send(part)
 
     def _cut_if_slow(self) -> None:
-        with self._lock:
+        # The lock's holder may be waiting for this thread: a signal's handler flushes anywhere.
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
             if self._records and time.time_ns() - self._records[0].time_ns > _LONGEST_PART_NS:
                 self._cut(Outcome.PENDING)
+        finally:
+            self._lock.release()
 
     def _disown(self) -> None:
         """In a forked child, which has neither the link's thread nor whoever held a lock."""
@@ -164,6 +187,16 @@ class Recorder:
 
 
 _recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
+
+
+def _close_all() -> None:
+    """At the end of the process, which waits five seconds for all of them together."""
+    deadline = time.monotonic() + FLUSH_SECONDS
+    recorders = list(_recorders)
+    for recorder in recorders:
+        recorder._seal(failed=hasattr(sys, "last_value"))  # An exception that nothing caught.
+    for recorder in recorders:
+        recorder._disconnect(deadline - time.monotonic())
 
 
 def _disown_all() -> None:

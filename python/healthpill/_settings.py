@@ -45,7 +45,7 @@ def resolve(
         run=(run or "").strip() or _variable("HEALTHPILL_RUN"),
         fallback_run=_job_name(),
         rank=_at_least(0, "rank", _rank() if rank is None else rank),
-        token=_variable("HEALTHPILL_TOKEN"),
+        token="" if disabled else _token(),
         disabled=disabled,
         every=_at_least(1, "every", every),
         send_every=_at_least(1, "send_every", send_every),
@@ -55,6 +55,13 @@ def resolve(
 
 def _variable(name: str) -> str:
     return os.environ.get(name, "").strip()
+
+
+def _token() -> str:
+    token = _variable("HEALTHPILL_TOKEN")
+    if not (token.isascii() and token.isprintable()):
+        raise ValueError("HEALTHPILL_TOKEN may hold only printable ASCII, which is all gRPC sends")
+    return token
 
 
 def _at_least(least: int, name: str, value: int) -> int:

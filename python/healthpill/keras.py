@@ -4,9 +4,7 @@ import functools
 import inspect
 import operator
 import re
-import threading
 import traceback
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -60,7 +58,7 @@ class Callback(keras.callbacks.Callback):
         self._restore()
         if self._recorder is None:
             self._recorder = Recorder(self._settings, self._next_step)
-            weakref.finalize(self, _close_in_background, self._recorder).atexit = False
+            self._recorder.close_with(self)
         self._fitted = self.model
         # Keras tells no callback that `fit` has failed, so we stand round all that it calls.
         if (callbacks := _calling_callback_list()) is not None:
@@ -145,8 +143,3 @@ def _calling_callback_list() -> Any:
             if isinstance(caller, keras.callbacks.CallbackList):
                 return caller
     return None
-
-
-def _close_in_background(recorder: Recorder) -> None:
-    """The garbage collector may run on any thread, even on the one that closing waits for."""
-    threading.Thread(target=recorder.close, name="healthpill-close", daemon=True).start()

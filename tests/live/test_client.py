@@ -117,6 +117,53 @@ def test_the_end_of_the_process_flushes(serve, ending):
     assert steps_in(server) == [4]
 
 
+def test_an_uncaught_exception_sends_the_steps_that_were_held_back(serve):
+    code = """
+import healthpill
+client = healthpill.Client(send_every=100)
+for step in range(3):
+    client.log(step, {"loss": 1})
+1 / 0
+"""
+    server = serve()
+    run_python(server, "-c", code)
+    assert steps_in(server) == [0, 1, 2]
+
+
+def test_the_end_of_the_process_waits_once_for_all_its_clients(serve):
+    code = """
+import healthpill, time
+healthpill._recorder.FLUSH_SECONDS = 0.5
+for _ in range(10):
+    healthpill.Client().log(0, {"loss": 1})
+print(time.time())
+"""
+    server = serve()
+    server.process.send_signal(signal.SIGSTOP)
+    ended = float(run_python(server, "-c", code).stdout)
+    assert time.time() - ended < 4
+
+
+def test_sending_goes_on_after_an_unforeseen_error(serve, caplog, monkeypatch):
+    def fail(*arguments):
+        monkeypatch.undo()
+        raise MemoryError
+
+    monkeypatch.setattr("healthpill._wire.add_parts", fail)
+    server = serve()
+    with healthpill.Client(server.address) as client:
+        client.log(0, {"loss": 1.0})
+    assert steps_in(server) == [0]
+    assert "MemoryError" in caplog.text
+
+
+def test_a_signal_handler_may_flush_in_the_middle_of_a_call(serve):
+    with healthpill.Client(serve().address) as client:
+        client.log(0, {"loss": 1.0})
+        with client._recorder._lock:
+            assert client.flush()
+
+
 def test_forked_workers_neither_hang_nor_speak(serve):
     code = """
 import healthpill, multiprocessing, os, sys

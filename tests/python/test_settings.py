@@ -76,3 +76,10 @@ def test_disabling(environment, text, disabled):
 def test_a_job_names_itself(environment, variables, name):
     environment.update(variables)
     assert resolve().fallback_run == name
+
+
+def test_a_token_that_cannot_be_sent_is_refused_and_not_shown(monkeypatch):
+    monkeypatch.setenv("HEALTHPILL_TOKEN", "sécret")
+    with pytest.raises(ValueError, match="printable ASCII") as caught:
+        resolve()
+    assert "cret" not in str(caught.value)
