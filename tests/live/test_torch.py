@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import gc
 import io
 import pickle
+import weakref
 from collections import Counter
 
 import pytest
@@ -198,7 +200,35 @@ def test_a_parametrized_model_can_be_copied(serve):
     with healthpill.watch(model, sgd(model), server.address):
         twin = copy.deepcopy(model)
         train(twin, sgd(twin), 1)
+        nn.utils.parametrize.remove_parametrizations(twin[0], "weight")
+        assert same_weights(copy.deepcopy(twin), twin)
     assert server.diagnose()["verdict"] == "no_data"
+
+
+def test_neither_a_closed_watcher_nor_a_forgotten_one_keeps_the_weights_alive(serve):
+    def trained():
+        model = mlp()
+        optimizer = sgd(model)
+        watcher = healthpill.watch(model, optimizer, server.address)
+        train(model, optimizer, 1)
+        assert watcher.flush()
+        return watcher, weakref.ref(model[0].weight)
+
+    server = serve()
+    closed, first = trained()
+    closed.close()
+    second = trained()[1]
+    gc.collect()
+    assert first() is None
+    assert second() is None
+
+
+def test_check_sees_spoiled_batch_statistics(serve):
+    model = nn.BatchNorm1d(3)
+    with healthpill.watch(model, sgd(model), serve().address) as watcher:
+        assert watcher.check()
+        model(batch(0) * torch.nan)
+        assert not watcher.check()
 
 
 def test_every_and_include_choose_what_is_watched(serve):

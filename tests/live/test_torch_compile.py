@@ -1,4 +1,5 @@
 import functools
+import warnings
 
 import pytest
 import torch
@@ -64,6 +65,37 @@ def test_logging_inside_compiled_code_breaks_no_graph(serve):
         (loss := loss_of(batch(0))).backward()
         optimizer.step()
     assert [row["max"] for row in server.pills("--tensor", "my loss")] == [loss.item()]
+
+
+def test_a_backward_pass_inside_a_compiled_function_compiles_none_of_our_hooks(serve):
+    server, model = serve(), torch.nn.Linear(8, 2)
+    optimizer = sgd(model)
+    with healthpill.watch(model, optimizer, server.address), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Dynamo")
+        torch._dynamo.utils.counters.clear()
+        loss = model(batch(0)).sum()
+        torch.compile(lambda: loss.backward(), backend="eager")()
+        optimizer.step()
+    assert torch._dynamo.utils.counters["frames"]["total"] <= 2  # The function, and its rest.
+    assert server.pills("--role", "local_gradient")
+
+
+def test_ddp_may_cut_the_graph_into_buckets(serve, monkeypatch, request):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    server = serve()
+    for run in ("eager", "compiled"):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(size, 600) for size in (8, 600, 600)))
+        model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+        if run == "compiled":
+            model = torch.compile(model, backend="aot_eager")
+        optimizer = sgd(model)
+        with healthpill.watch(model, optimizer, server.address, run):
+            train(model, optimizer, 2)
+    assert pills_of(server, "compiled") == pills_of(server, "eager")
 
 
 def test_inductor_trains_to_the_same_bits_and_is_diagnosed(serve, monkeypatch):

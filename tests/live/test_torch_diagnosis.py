@@ -69,6 +69,34 @@ def test_bad_data_and_a_bad_checkpoint_are_not_blamed_on_a_module(serve):
     assert blamed(server) == (0, "2.bias", "weight")
 
 
+def test_a_bad_checkpoint_may_be_loaded_after_watching_began(serve):
+    server, model = serve(), mlp()
+    optimizer = sgd(model)
+    with healthpill.watch(model, optimizer, server.address):
+        model.load_state_dict(model.state_dict() | {"2.bias": torch.full([2], math.nan)})
+        train(model, optimizer, 2)
+    assert blamed(server) == (0, "2.bias", "weight")
+
+
+@pytest.mark.parametrize(
+    ("fault", "tensor", "role"),
+    [("data", "d:input", "activation"), ("gradient", "d.0.bias", "gradient")],
+)
+def test_a_gan_whose_critic_is_updated_twice_a_step(serve, fault, tensor, role):
+    server, g, d = serve(), nn.Linear(8, 8), mlp()
+    optimizers = [sgd(d), sgd(g)]
+    with healthpill.watch(nn.ModuleDict({"g": g, "d": d}), optimizers, server.address):
+        for step in range(4):
+            train(d, optimizers[0], 1)
+            d.zero_grad()
+            d(batch(step) * (math.nan if (fault, step) == ("data", 2) else 1)).sum().backward()
+            if (fault, step) == ("gradient", 2):
+                d[0].bias.grad[0] = math.nan
+            optimizers[0].step()
+            train(lambda x: d(g(x)), optimizers[1], 1)
+    assert blamed(server) == (2, tensor, role)
+
+
 def test_an_overflow_is_blamed_and_not_the_nan_after_it(serve):
     server, model = serve(), nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
     nn.init.constant_(model[0].weight, 10)

@@ -5,6 +5,7 @@ What varies between modules or steps is a tensor's value, or is decided inside t
 else would be a constant of the graph, and a reason to recompile.
 """
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -47,6 +48,18 @@ def only_inlined(hook: Hook) -> Hook:
     otherwise it would become a graph of its own."""
     set_code_exec_strategy(hook.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return hook
+
+
+def survive_ddp() -> Callable[[], None]:
+    """Returns what undoes it.
+
+    Where DDP cuts a graph into buckets, PyTorch mistakes a side effect's token for an output, and
+    fails to compile. Inductor always takes the tokens out first; this makes other backends do so.
+    """
+    config = torch._functorch.config
+    undo = functools.partial(setattr, config, "unlift_effect_tokens", config.unlift_effect_tokens)
+    config.unlift_effect_tokens = True
+    return undo
 
 
 def enrol(receiver: Receiver) -> Any:

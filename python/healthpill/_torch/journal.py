@@ -2,6 +2,7 @@
 
 import collections
 import time
+import weakref
 from typing import Any
 
 from healthpill._native import Pill
@@ -17,7 +18,7 @@ class Journal:
     def __init__(self, recorder: Recorder, model: Any, scaler: Any) -> None:
         self.recorder = recorder
         self.saw_gradient = False
-        self._model = model
+        self._model = weakref.ref(model)
         self._scaler = scaler
         self._scale: Pill | None = None
         # Each with whether the user logged it.
@@ -53,9 +54,10 @@ class Journal:
         self._scale = None
 
     def _add(self, record: Record, logged: bool) -> None:
-        if self._model.training or len(self._tentative) >= _MOST_TENTATIVE:
+        is_training = getattr(self._model(), "training", True)
+        if is_training or len(self._tentative) >= _MOST_TENTATIVE:
             self.settle(was_training=False)
-        if self._model.training or (logged and not self._tentative):
+        if is_training or (logged and not self._tentative):
             self.recorder.add(record)
         else:
             self._tentative.append((record, logged))

@@ -42,13 +42,15 @@ class Outputs:
             if isinstance(module, torch.jit.ScriptModule):
                 recorder.warn_once("script", f"TorchScript hides the outputs of {name!r}")
                 continue
-            if place.parent is None:
-                inputs = _Tap(self, _unused("input", names), "Input", None)
+            is_entry = _is_entry(place)
+            if is_entry:
+                input_name = f"{name}:input" if place.name else _unused("input", names)
+                inputs = _Tap(self, input_name, "Input", None)
                 attachments.attribute(module, "_healthpill_inputs", inputs)
                 attachments.hook(
                     module, module.register_forward_pre_hook(_before, with_kwargs=True)
                 )
-            if recorder.wants(name) or place.parent is None:
+            if recorder.wants(name) or is_entry:
                 op = type(module).__name__.removeprefix("FSDP")
                 attachments.attribute(module, "_healthpill", _Tap(self, name, op, place))
                 attachments.hook(module, module.register_forward_hook(_after))
@@ -77,6 +79,7 @@ class Outputs:
         shape = None
         has_come = False
 
+        @compiled.only_inlined
         def on_gradient(gradient: Any) -> None:
             nonlocal has_come
             has_come = True
@@ -88,6 +91,7 @@ class Outputs:
             for name in names:
                 self.journal.gradient(name, Role.GRADIENT, reading)
 
+        @compiled.only_inlined
         def on_base_gradient(gradient: Any) -> None:
             nonlocal has_come
             if not has_come:
@@ -110,7 +114,7 @@ class _Tap:
 
     def __init__(self, outputs: Outputs, name: str, op: str, place: Place | None) -> None:
         self.outputs = outputs
-        self.is_root = place is not None and place.parent is None
+        self.is_entry = place is not None and _is_entry(place)
         self.handle = compiled.enrol(self)
         self._recorder = outputs.journal.recorder
         self._name = name
@@ -145,7 +149,7 @@ class _Tap:
 
     def _known_name(self, suffix: str) -> str | None:
         name = self._name + suffix
-        self.outputs.saw_inner_module |= self._place is not None and not self.is_root
+        self.outputs.saw_inner_module |= self._place is not None and self._place.parent is not None
         if not self.outputs.outline.knows(name):
             if not self._recorder.wants(name):
                 return None
@@ -181,7 +185,7 @@ def _after(module: Any, args: Any, output: Any) -> None:
         _tap_compiled(tap, output, with_gradients=True)
     elif tap.outputs.journal.recorder.watching:
         tap.observe(output, args)
-        if tap.is_root:
+        if tap.is_entry:
             tap.outputs.in_training_pass = False
 
 
@@ -192,6 +196,16 @@ def _tap_compiled(tap: _Tap, value: Any, with_gradients: bool) -> None:
         compiled.tap(tensor, tap.handle, suffix)
         if with_gradients and tensor.requires_grad:
             compiled.tap_gradient(tensor, tap.handle, suffix)
+
+
+def _is_entry(place: Place) -> bool:
+    """Whether the trainer calls it: the model, or one of a collection of models, as in a GAN."""
+    if place.parent is None:
+        return True
+    is_collection = isinstance(place.parent.module, torch.nn.ModuleDict | torch.nn.ModuleList)
+    # A collection that has a `forward` is one model.
+    has_forward = type(place.parent.module).forward is not torch.nn.Module.forward
+    return is_collection and not has_forward and _is_entry(place.parent)
 
 
 def _in_backward() -> bool:

@@ -2,14 +2,15 @@
 
 import functools
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from healthpill._native import Pill
 from healthpill._records import Node, Reading, Record, Role
-from healthpill._torch import source
+from healthpill._torch import compiled, source
 from healthpill._torch.attachments import Attachments
 from healthpill._torch.journal import Journal
 from healthpill._torch.names import Place, join
@@ -23,9 +24,8 @@ class Parameters:
         self._journal = journal
         self._recorder = journal.recorder
         self._attachments = attachments
-        self._names: dict[
-            Any, str
-        ] = {}  # Tensors hash by identity. Tied ones have their first name.
+        # Tensors hash by identity. Tied ones have their first name.
+        self._names: dict[Any, str] = {}
         self._stand_ins: dict[Any, str] = {}  # FSDP's gathered parameters.
         self._hooked: set[Any] = set()
         self._slots = [(place, key) for place in places for key in place.module._parameters]
@@ -44,12 +44,15 @@ class Parameters:
         self._at_rest = {(id(place), key): value for place, key, value in self._filled_slots()}
         self._units_hooked: set[str] = set()
         self.hook_trainable()
+        self._record_bad_weights()
+        model = places[0].module
+        if not isinstance(model, torch.jit.ScriptModule):
+            # A function, which a deep copy would share, where a method's object would be copied.
+            handle = model.register_load_state_dict_post_hook(lambda *_: self._record_bad_weights())
+            attachments.hook(model, handle)
 
     def name_of(self, tensor: Any) -> str | None:
         return self._names.get(tensor) or self._stand_ins.get(tensor)
-
-    def all(self) -> list[tuple[str, Any]]:
-        return [(name, parameter) for parameter, name in self._names.items()]
 
     def hook_trainable(self) -> None:
         """Parameters may be unfrozen, or given to an optimizer, at any step."""
@@ -65,47 +68,51 @@ class Parameters:
 
     def record_gradients(self, optimizer: Any) -> list[Pill]:
         pills = []
-        for parameter in _parameters_of(optimizer):
+        for name, parameter in self._wanted(_parameters_of(optimizer)):
             if parameter.grad is not None:
-                reading = self._record(self._names.get(parameter), Role.GRADIENT, parameter.grad)
+                reading = self._recorder.read(name, parameter.grad)
+                self._add(name, Role.GRADIENT, reading)
                 if isinstance(reading, Reading) and reading.pill is not None:
                     pills.append(reading.pill)
         return pills
 
-    def record_state(self) -> None:
-        for optimizer in self._optimizers:
-            for parameter, state in optimizer.state.items():
-                owner = self._names.get(parameter)
-                if owner is None or not isinstance(state, dict) or not self._recorder.wants(owner):
-                    continue
-                for key, value in state.items():
-                    if isinstance(value, torch.Tensor) and key != "step":
-                        self._record_state(owner, f"{owner}:{key}", value, type(optimizer).__name__)
+    def record_state(self, optimizer: Any) -> None:
+        for owner, parameter in self._wanted(optimizer.state):
+            state = optimizer.state[parameter]
+            for key, value in state.items() if isinstance(state, dict) else ():
+                if isinstance(value, torch.Tensor) and key != "step":
+                    name = f"{owner}:{key}"
+                    self._recorder.describe(Node(name, type(optimizer).__name__, (owner,)))
+                    self._add(name, Role.OPTIMIZER, self._recorder.read(name, value))
 
-    def record_weights(self, frozen_too: bool) -> None:
-        for parameter, name in self._names.items():
+    def record_weights(self, optimizer: Any | None, frozen_too: bool) -> None:
+        """The optimizer's; or with None, those that no optimizer has."""
+        if optimizer is None:
+            owned = {each for owner in self._optimizers for each in _parameters_of(owner)}
+            parameters = [each for each in self._names if each not in owned]
+        else:
+            parameters = list(_parameters_of(optimizer))
+        for name, parameter in self._wanted(parameters):
             if frozen_too or parameter.requires_grad:
-                self._record(name, Role.WEIGHT, parameter)
+                self._add(name, Role.WEIGHT, self._recorder.read(name, parameter))
 
-    def record_bad_weights(self) -> None:
-        """Before training, so that a spoiled checkpoint is not blamed on the first module."""
-        for parameter, name in self._names.items():
-            if self._recorder.wants(name) and not torch.nn.parameter.is_lazy(parameter):
-                reading = self._recorder.read(name, parameter)
-                if isinstance(reading, Reading) and reading.pill and not is_finite(reading.pill):
-                    self._recorder.add(Record(name, Role.WEIGHT, reading, time.time_ns(), None))
+    def _record_bad_weights(self) -> None:
+        """Before they are used, so that a spoiled checkpoint is not blamed on the first module."""
+        if not self._recorder.watching:
+            return
+        for name, parameter in self._wanted(self._names):
+            reading = self._recorder.read(name, parameter)
+            if isinstance(reading, Reading) and reading.pill and not is_finite(reading.pill):
+                self._add(name, Role.WEIGHT, reading)
 
-    def _record_state(self, owner: str, name: str, value: Any, op: str) -> None:
-        self._recorder.describe(Node(name, op, (owner,)))
-        reading = self._recorder.read(name, value)
-        self._recorder.add(Record(name, Role.OPTIMIZER, reading, time.time_ns(), None))
+    def _wanted(self, parameters: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+        for parameter in parameters:
+            name = self._names.get(parameter)
+            if name and self._recorder.wants(name) and not torch.nn.parameter.is_lazy(parameter):
+                yield name, parameter
 
-    def _record(self, name: str | None, role: Role, tensor: Any) -> Reading | str | None:
-        if name is None or not self._recorder.wants(name):
-            return None
-        reading = self._recorder.read(name, tensor)
+    def _add(self, name: str, role: Role, reading: Reading | str) -> None:
         self._recorder.add(Record(name, role, reading, time.time_ns(), None))
-        return reading
 
     def _filled_slots(self) -> Iterator[tuple[Place, str, Any]]:
         for place, key in self._slots:
@@ -118,7 +125,8 @@ class Parameters:
         if not self._recorder.wants(name) or torch.nn.parameter.is_lazy(parameter):
             return
         self._hooked.add(parameter)
-        hook = functools.partial(self._on_local_gradient, name)
+        # Weakly, since the garbage collector cannot see a cycle through a parameter's hook.
+        hook = functools.partial(_on_local_gradient, weakref.ref(self._journal), name)
         self._attachments.handle(parameter.register_post_accumulate_grad_hook(hook))
 
     def _hook_stand_ins(self, unit: str, module: Any, args: Any) -> None:
@@ -131,10 +139,12 @@ class Parameters:
             if shard is not None and parameter is not shard:
                 self._hook(parameter, self._stand_ins.setdefault(parameter, self._names[shard]))
 
-    def _on_local_gradient(self, name: str, parameter: Any) -> None:
-        if self._recorder.watching and parameter.grad is not None:
-            reading = self._recorder.read(name, parameter.grad)
-            self._journal.gradient(name, Role.LOCAL_GRADIENT, reading)
+
+@compiled.only_inlined
+def _on_local_gradient(owner: "weakref.ref[Journal]", name: str, parameter: Any) -> None:
+    journal = owner()
+    if journal is not None and journal.recorder.watching and parameter.grad is not None:
+        journal.gradient(name, Role.LOCAL_GRADIENT, journal.recorder.read(name, parameter.grad))
 
 
 def is_finite(pill: Pill) -> bool:

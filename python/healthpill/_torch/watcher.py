@@ -4,6 +4,7 @@ import functools
 import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
@@ -65,6 +66,17 @@ def watch(
     return watcher
 
 
+@dataclass
+class _Update:
+    """One call of an optimizer's `step`."""
+
+    gradients: list[Pill] | None = None
+    overflow: Pill | None = None  # A fused optimizer is called even for a step that is skipped.
+
+    def applied(self) -> list[Pill]:
+        return (self.gradients or []) if self.overflow is None or self.overflow.zero else []
+
+
 class Watcher:
     """What `healthpill.watch` returns."""
 
@@ -76,22 +88,27 @@ class Watcher:
         settings: _settings.Settings,
         first_step: int,
     ) -> None:
-        self._model = model
+        # Weakly, since a closed watcher must not keep a GPU's memory in use.
+        self._model = weakref.ref(model)
         self._optimizers = optimizers
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._recorder = Recorder(settings, first_step)
+        self._recorder.close_with(self)
         self._attachments = Attachments()
         self._journal = Journal(self._recorder, model, self._scaler)
         self._logged = _Logged(self._journal)
         self._is_attached = not settings.disabled
         self._watched_steps = 0
-        self._alarms = 0
-        self._applied: list[Pill] = []  # The gradients of the last watched step.
-        self._applied_overflow: Pill | None = None
-        self._begin_step()
+        # These three are by the optimizer's id.
+        self._alarms: dict[int, int] = {}  # How many there had been at its last update.
+        self._under_way: dict[int, _Update] = {}
+        self._updates: dict[int, _Update] = {}  # Each one's latest in this step.
+        self._last_watched: list[_Update] = []
         if settings.disabled:
             return
 
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self._attachments.on_removal(compiled.survive_ddp())
         places = list(names.places(model))
         self._parameters = Parameters(places, optimizers, self._journal, self._attachments)
         self._outline = self._logged.outline = Outline(self._recorder, self._parameters.name_of)
@@ -102,8 +119,6 @@ class Watcher:
             self._attachments.handle(optimizer.register_step_post_hook(after))
         if self._scaler is not None:
             self._attachments.attribute(scaler, "update", self._ending_step(scaler.update))
-        if self._recorder.watching:
-            self._parameters.record_bad_weights()
 
     @property
     def dropped(self) -> int:
@@ -127,13 +142,22 @@ class Watcher:
 
         It waits for the GPU, and never for the server. Call it before you save a checkpoint.
         """
-        extra = [
-            p for each in self._optimizers for group in each.param_groups for p in group["params"]
-        ]
-        weights = {*self._model.parameters(), *extra}
+        weights = {
+            weight
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            for weight in group["params"]
+        }
+        if (model := self._model()) is not None:
+            weights.update(model.parameters())
+            # A forward pass spoils these even in a step that is skipped. Others may be masks.
+            weights.update(
+                buffer
+                for name, buffer in model.named_buffers()
+                if name.endswith(("running_mean", "running_var"))
+            )
         pills = [read(weight).pill for weight in weights if not torch.nn.parameter.is_lazy(weight)]
-        if self._applied_overflow is None or self._applied_overflow.zero:
-            pills += self._applied
+        pills += (pill for update in self._last_watched for pill in update.applied())
         return all(pill is None or is_finite(pill) for pill in pills)
 
     def flush(self) -> bool:
@@ -156,8 +180,12 @@ class Watcher:
         self._close(failed=error is not None)
 
     def _close(self, failed: bool) -> None:
-        self._is_attached = False
         self._attachments.remove()
+        if self._is_attached:
+            del self._parameters, self._outputs, self._outline
+        self._is_attached = False
+        self._optimizers = []
+        self._logged.outline = None
         self._journal.settle(was_training=failed)
         self._recorder.close(failed)
 
@@ -181,63 +209,72 @@ class Watcher:
 
         return update_and_end_step
 
-    def _begin_step(self) -> None:
-        self._updating: set[Any] = set()
-        self._updated: set[Any] = set()
-        self._gradients: dict[Any, list[Pill]] = {}  # By optimizer.
-        self._overflow: Pill | None = None
-
     def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        self._updating.add(optimizer)
+        update = self._under_way.setdefault(id(optimizer), _Update())
         # A closure has yet to compute them, and a fused optimizer to unscale them.
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         if not has_closure and getattr(optimizer, "grad_scale", None) is None:
-            self._record_gradients(optimizer)
+            self._record_gradients(optimizer, update)
 
     def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         # A subclass's `step` and its base's may both fire the hooks.
-        if optimizer not in self._updating:
+        if (update := self._under_way.pop(id(optimizer), None)) is None:
             return
-        self._updating.remove(optimizer)
-        self._updated.add(optimizer)
-        self._record_gradients(optimizer)
-        # A fused optimizer is called even for a step that is skipped.
-        if self._recorder.watching and getattr(optimizer, "found_inf", None) is not None:
-            self._overflow = self._journal.pill_of(optimizer.found_inf)
-        if self._scaler is None and optimizer is self._optimizers[-1]:
-            self._end_step()
+        self._updates[id(optimizer)] = update
+        try:
+            if self._recorder.watching:
+                if getattr(optimizer, "found_inf", None) is not None:
+                    update.overflow = self._journal.pill_of(optimizer.found_inf)
+                self._record_gradients(optimizer, update)
+                # Now, since a GAN runs these weights again before its step ends.
+                self._record_result(optimizer)
+        finally:
+            if self._scaler is None and optimizer is self._optimizers[-1]:
+                self._end_step()
 
-    def _record_gradients(self, optimizer: Any) -> None:
-        if self._recorder.watching and optimizer not in self._gradients:
+    def _record_gradients(self, optimizer: Any, update: _Update) -> None:
+        if self._recorder.watching and update.gradients is None:
             self._journal.settle(was_training=True)
-            self._gradients[optimizer] = self._parameters.record_gradients(optimizer)
+            update.gradients = self._parameters.record_gradients(optimizer)
+
+    def _record_result(self, optimizer: Any) -> None:
+        alarms = self._recorder.count_alarms()
+        if self._is_due() or alarms > self._alarms.get(id(optimizer), 0):
+            self._parameters.record_state(optimizer)
+        self._alarms[id(optimizer)] = alarms
+        self._parameters.record_weights(optimizer, frozen_too=self._is_due())
+
+    def _is_due(self) -> bool:
+        return self._watched_steps % _STATE_EVERY == 0
 
     def _end_step(self) -> None:
         recorder = self._recorder
+        updates = list(self._updates.values())
         try:
             if recorder.watching:
-                self._record_update()
+                self._last_watched = updates
+                self._record_the_rest()
         finally:
-            recorder.end_step(Outcome.APPLIED if self._updated else Outcome.SKIPPED, self._overflow)
+            if updates:
+                recorder.end_step(Outcome.APPLIED, updates[-1].overflow)
+            else:
+                recorder.end_step(Outcome.SKIPPED)
             recorder.begin_step(recorder.step + 1)
-            self._begin_step()
+            self._under_way.clear()
+            self._updates.clear()
         if recorder.watching:
             self._parameters.hook_trainable()
 
-    def _record_update(self) -> None:
-        self._applied = [pill for each in self._updated for pill in self._gradients.get(each, ())]
-        self._applied_overflow = self._overflow
-        if self._scaler is not None and not self._updated:
+    def _record_the_rest(self) -> None:
+        if not self._updates:
             # They show every rank that the step overflowed, wherever that began.
             for optimizer in self._optimizers:
-                self._record_gradients(optimizer)
+                self._record_gradients(optimizer, _Update())
         self._journal.end_step()
-        alarms = self._recorder.count_alarms()
-        is_due = self._watched_steps % _STATE_EVERY == 0
-        if is_due or alarms > self._alarms:
-            self._parameters.record_state()
-        self._parameters.record_weights(frozen_too=is_due)
-        self._alarms = alarms
+        for optimizer in self._optimizers:
+            if id(optimizer) not in self._updates:
+                self._record_result(optimizer)
+        self._parameters.record_weights(None, frozen_too=self._is_due())
         self._watched_steps += 1
         self._outputs.end_step()
         self._outline.end_step()
@@ -245,7 +282,7 @@ class Watcher:
             self._warn_of_hidden_outputs()
 
     def _warn_of_hidden_outputs(self) -> None:
-        inner = [place.name for place in names.places(self._model) if place.parent is not None]
+        inner = [place.name for place in names.places(self._model()) if place.parent is not None]
         if any(map(self._recorder.wants, inner)):
             self._recorder.warn_once(
                 "outputs",
