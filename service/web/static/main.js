@@ -1,0 +1,102 @@
+// Polls the server, and hands what it learns to each part of the page.
+import { ask, oneAtATime } from "./api.js";
+import { updateControls } from "./controls.js";
+import { byId, fill, html, select } from "./dom.js";
+import { ago } from "./format.js";
+import { showMap } from "./map.js";
+import { showTensor } from "./tensor.js";
+import { headline, verdict } from "./verdict.js";
+import * as view from "./view.js";
+import { welcome } from "./welcome.js";
+
+const POLL_MS = 1000;
+// A poll that was slow is followed by a longer rest, which leaves the server to its trainers.
+const REST_PER_BUSY_MS = 4;
+const LONGEST_REST_MS = 10000;
+const LIVE_SECONDS = 5;
+
+/** @type {import("./types.js").Overview | null} */
+let overview = null;
+/** @type {import("./types.js").Scene | null} Replaced only when the run has changed. */
+let scene = null;
+let sceneVersion = "";
+
+/** @type {(runs: import("./types.js").Run[], name: string | null) => void} */
+function showRuns(runs, name) {
+  const run = runs.find((each) => each.name === name);
+  const age = run ? Date.now() / 1000 - run.last_write : 0;
+  const options = runs.map((each) => [each.name, each.name]);
+  if (!run) options.unshift([name ?? "", "Choose a run"]);
+  const choose = (/** @type {string} */ chosen) => {
+    location.hash = String(new URLSearchParams({ run: chosen }));
+  };
+  const recency = age < LIVE_SECONDS ? "receiving" : `last record ${ago(age)}`;
+  fill(
+    byId("runs"),
+    runs.length > 0 && select("Run", options, name ?? "", choose),
+    run && html("span", { class: "faint" }, recency),
+  );
+}
+
+const runName = () => view.text("run") ?? overview?.runs[0]?.name ?? null;
+
+async function render() {
+  if (!overview) return;
+  showRuns(overview.runs, runName());
+  fill(byId("verdict"), scene ? verdict(scene.diagnosis) : welcome(overview, runName()));
+  document.title = scene ? `${headline(scene.diagnosis)} · healthpill` : "healthpill";
+  await Promise.all([showMap(scene), showTensor(scene)]);
+}
+
+/** @param {import("./types.js").Run} run */
+async function sceneOf(run) {
+  const diagnosis = await ask("page/diagnosis", { run: run.name });
+  if (diagnosis.verdict === "no_data") return null;
+  const rank = run.ranks.find((each) => each === view.integer("rank"));
+  const version = JSON.stringify([run, diagnosis, rank]);
+  if (scene && version === sceneVersion) return scene;
+  const listing = await ask("page/tensors", { run: run.name, rank });
+  sceneVersion = version;
+  return { run, diagnosis, listing, live: overview?.address !== null };
+}
+
+let drawing = Promise.resolve();
+
+const update = oneAtATime(async () => {
+  overview = await ask("page/overview");
+  if (overview?.address) updateControls();
+  const run = overview?.runs.find((each) => each.name === runName());
+  scene = run ? await sceneOf(run) : null;
+  drawing = render();
+});
+
+async function poll() {
+  const start = performance.now();
+  if (!document.hidden || !overview) {
+    await update();
+    await drawing;
+  }
+  const rest = REST_PER_BUSY_MS * (performance.now() - start);
+  setTimeout(poll, Math.max(POLL_MS, Math.min(rest, LONGEST_REST_MS)));
+}
+
+addEventListener("hashchange", () => {
+  // A link must still show this run once a later one has begun.
+  if (scene && view.text("run") === null && location.hash.length > 1) {
+    view.go({ run: scene.run.name }, { transient: true });
+    return;
+  }
+  const rank = view.integer("rank");
+  if (scene?.run.name === runName() && (rank === null || rank === scene?.listing.rank)) render();
+  else update();
+});
+document.addEventListener("visibilitychange", () => document.hidden || update());
+document.addEventListener("keydown", (event) => {
+  const typing = event.target instanceof HTMLInputElement;
+  if (event.key === "Escape" && !typing) view.go({ tensor: null, role: null, step: null });
+  if (event.key === "/" && !typing) {
+    event.preventDefault();
+    byId("filter").focus();
+  }
+});
+poll();

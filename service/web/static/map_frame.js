@@ -1,0 +1,48 @@
+// Where the map's rows and columns lie on its canvas, in CSS pixels.
+import { clamp } from "./format.js";
+
+export const AXIS_HEIGHT = 26;
+export const LIST_ROW_HEIGHT = 20;
+
+export class Frame {
+  /**
+   * @param {HTMLElement} scroller
+   * @param {number} rows
+   * @param {number} columns
+   * @param {boolean} fitted Whether rows shrink until all are in sight.
+   */
+  constructor(scroller, rows, columns, fitted) {
+    this.rows = rows;
+    this.columns = columns;
+    this.width = scroller.clientWidth;
+    this.height = scroller.clientHeight;
+    this.left = Math.round(Math.min(230, this.width * 0.35));
+    this.plotWidth = this.width - this.left - 2;
+    this.plotHeight = this.height - AXIS_HEIGHT;
+    this.rowHeight = fitted ? Math.min(28, this.plotHeight / rows) : LIST_ROW_HEIGHT;
+    this.scroll = fitted ? 0 : scroller.scrollTop;
+    this.firstRow = Math.floor(this.scroll / this.rowHeight);
+    this.endRow = Math.min(rows, Math.ceil((this.scroll + this.plotHeight) / this.rowHeight));
+  }
+
+  /** @param {number} column */
+  x(column) {
+    return Math.round(this.left + (column * this.plotWidth) / this.columns);
+  }
+
+  /** @param {number} row */
+  y(row) {
+    return Math.round(AXIS_HEIGHT + row * this.rowHeight - this.scroll);
+  }
+
+  /** @param {number} x */
+  columnAt(x) {
+    const column = Math.floor(((x - this.left) / this.plotWidth) * this.columns);
+    return clamp(column, 0, this.columns - 1);
+  }
+
+  /** @param {number} y */
+  rowAt(y) {
+    return y < AXIS_HEIGHT ? -1 : Math.floor((y - AXIS_HEIGHT + this.scroll) / this.rowHeight);
+  }
+}

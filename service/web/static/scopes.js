@@ -1,0 +1,129 @@
+// Arranges tensors into the map's rows: by role, then by scope, in the order of execution.
+import { clamp } from "./format.js";
+
+/** @typedef {import("./types.js").Tensor} Tensor */
+
+/**
+ * @typedef {object} Scope A role, a scope within one, or a single tensor.
+ * @property {string} key
+ * @property {string} label
+ * @property {Tensor[]} tensors All that are below it.
+ * @property {Scope[]} children None for a tensor.
+ */
+
+/**
+ * @typedef {object} MapRow
+ * @property {string} key
+ * @property {string} label
+ * @property {number} depth
+ * @property {Tensor[]} tensors Those that its cells stand for.
+ * @property {"open" | "folded"} [fold]
+ * @property {string} [section] For a band: its role's title.
+ * @property {number} [rank]
+ */
+
+/** In the order in which damage travels through a step. */
+export const ROLES = new Map([
+  ["activation", "Activations"],
+  ["local_gradient", "Local gradients"],
+  ["gradient", "Gradients"],
+  ["optimizer", "Optimizer state"],
+  ["weight", "Weights"],
+  ["other", "Other"],
+]);
+
+/** @type {(key: string, label: string, tensors?: Tensor[]) => Scope} */
+const scope = (key, label, tensors = []) => ({ key, label, tensors, children: [] });
+
+/**
+ * An index stays with its list, as in `blocks.3`.
+ * @param {string} name
+ */
+const prefixesOf = (name) =>
+  [...name.matchAll(/\/|\.(?!\d+(?:[./]|$))/g)].map((match) => name.slice(0, match.index));
+
+/** @type {(node: Scope, parent: string) => Scope} */
+function tidied(node, parent) {
+  if (node.children.length === 1) return tidied(node.children[0], parent);
+  const own = node.label === parent ? "(output)" : node.label.slice(parent ? parent.length + 1 : 0);
+  const children = node.children.map((child) => tidied(child, node.label));
+  const tensors = children.length > 0 ? children.flatMap((child) => child.tensors) : node.tensors;
+  return { key: node.key, label: own, tensors, children };
+}
+
+/** @type {(role: string, title: string, tensors: Tensor[]) => Scope} */
+function roleTree(role, title, tensors) {
+  const root = scope(role, title);
+  /** @type {Map<string, Scope>} */
+  const scopes = new Map();
+  for (const tensor of tensors) {
+    let parent = root;
+    // A module's output has the name of the scope that holds its parts.
+    for (const prefix of [...prefixesOf(tensor.name), tensor.name]) {
+      let child = scopes.get(prefix);
+      if (!child) {
+        child = scope(`${role}:${prefix}`, prefix);
+        scopes.set(prefix, child);
+        parent.children.push(child);
+      }
+      parent = child;
+    }
+    parent.children.push(scope(String(tensor.id), tensor.name, [tensor]));
+  }
+  root.children = root.children.map((child) => tidied(child, ""));
+  root.tensors = root.children.flatMap((child) => child.tensors);
+  return root;
+}
+
+/** @param {string} filter A regular expression, or plain text where it is not one. */
+function matcher(filter) {
+  try {
+    const pattern = new RegExp(filter, "i");
+    return (/** @type {string} */ name) => name.includes(filter) || pattern.test(name);
+  } catch {
+    return (/** @type {string} */ name) => name.includes(filter);
+  }
+}
+
+/** @type {(tensors: Tensor[], filter: string, only: string | null) => Scope[]} */
+export function treeOf(tensors, filter, only) {
+  const matches = matcher(filter);
+  const chosen = tensors.filter(({ name, role }) => (!only || role === only) && matches(name));
+  return [...ROLES]
+    .map(([role, title]) => roleTree(role, title, chosen.filter((each) => each.role === role)))
+    .filter((root) => root.tensors.length > 0);
+}
+
+/** @type {(nodes: Scope[], folded: Set<string>, depth?: number) => MapRow[]} */
+export function listRows(nodes, folded, depth = 0) {
+  return nodes.flatMap(({ key, label, tensors, children }) => {
+    if (children.length === 0) return [{ key, label, depth, tensors }];
+    if (folded.has(key)) return [{ key, label, depth, tensors, fold: "folded" }];
+    /** @type {MapRow} */
+    const heading = { key, label, depth, tensors: [], fold: "open" };
+    return [heading, ...listRows(children, folded, depth + 1)];
+  });
+}
+
+/**
+ * At most about `most` rows that together hold every tensor. Each is labelled with its scope.
+ * @type {(roots: Scope[], most: number) => MapRow[]}
+ */
+export function bandRows(roots, most) {
+  const total = roots.reduce((sum, root) => sum + root.tensors.length, 0);
+  const size = clamp(Math.ceil(total / most), 1, total);
+  return roots.flatMap((root) => {
+    // A scope that holds nearly everything, such as `model`, tells no row from another.
+    const landmarks = root.children.flatMap((child) =>
+      child.children.length > 0 && child.tensors.length > 0.8 * root.tensors.length
+        ? child.children
+        : [child],
+    );
+    const labels = landmarks.flatMap(({ label, tensors }) => tensors.map(() => label));
+    return Array.from({ length: Math.ceil(root.tensors.length / size) }, (_, i) => {
+      const tensors = root.tensors.slice(i * size, (i + 1) * size);
+      const key = tensors.map((tensor) => tensor.id).join();
+      return { key, label: labels[i * size], depth: 0, tensors, section: root.label };
+    });
+  });
+}

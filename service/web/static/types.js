@@ -1,0 +1,77 @@
+// The shapes of the server's answers, as docs/http.md gives them. Only the type checker reads this.
+
+/** @typedef {number | string | null} Figure A string is "NaN", "Infinity" or "-Infinity". */
+/** @typedef {"nan" | "neg_inf" | "negative" | "zero" | "positive" | "pos_inf"} Part */
+
+/**
+ * @typedef {Record<Part | "count", number | null> &
+ *   Record<"min" | "max" | "mean" | "variance", Figure> &
+ *   {run: string, rank: number, step: number, order: number, global_step: number | null,
+ *    tensor: string, role: string, device: string, dtype: string | null,
+ *    shape: number[] | null}} Row
+ */
+
+/**
+ * @typedef {Row & {op: string | null, why: string | null, through: string[], blind_spots: string[],
+ *   source: {file: string, line: number, text: string | null} | null,
+ *   inputs: (Row | {tensor: string})[]}} Origin
+ */
+
+/**
+ * @typedef {object} Diagnosis
+ * @property {"healthy" | "nonfinite" | "no_data"} verdict
+ * @property {string | null} run
+ * @property {number} ranks
+ * @property {number} steps
+ * @property {number} records
+ * @property {number} rejects
+ * @property {Origin} [origin]
+ * @property {Origin[]} [other_origins]
+ * @property {{tensor: string, step: number} | null} [reached]
+ * @property {{rank: number, step: number, weights: {tensor: string, step: number}[]}[]} [spread]
+ * @property {{rank: number, step: number, tensor: string | null, message: string,
+ *   others: number}[]} warnings
+ * @property {number} ranks_without_trends
+ * @property {{tensor: string, role: string, step: number}[]} expected
+ * @property {number[]} skipped_steps
+ * @property {{steps: number, records: number}} dropped
+ * @property {{rank: number, attempt: number, step: number, tensor: string}[]} failed_attempts
+ * @property {{rank: number, step: number, last_tensors: {tensor: string}[],
+ *   stuck: {node: string, op: string}[]}[]} unfinished
+ */
+
+/** @typedef {{name: string, last_write: number, ranks: number[]}} Run */
+/** @typedef {{address: string | null, logdir: string, runs: Run[]}} Overview */
+/** @typedef {{id: number, name: string, role: string}} Tensor */
+/** @typedef {{rank: number, first: number, last: number, tensors: Tensor[]}} Listing */
+/** @typedef {{first: number, last: number, harmful: boolean, skipped: boolean}} Column */
+/** @typedef {{magnitude: (number | null)[], harmful: number[], expected: number[]}} Cells */
+/** @typedef {{name: string, op: string | null, role?: string | null}} Neighbour */
+/** @typedef {{file: string, line: number, first_line: number, lines: string[]}} Source */
+
+/**
+ * @typedef {{op: string | null, through: string[], inputs: Neighbour[], consumers: Neighbour[],
+ *   source: Source | null, largest: number | null, history: (Row | null)[], at: Row[]}} Detail
+ */
+
+/**
+ * @typedef {object} DebuggerState
+ * @property {{id: number, run: string, rank: number, step: number, reason: string,
+ *   at: Row | null}[]} paused
+ * @property {{rank: number | null, kind: string, condition: string | null}[]} orders
+ * @property {{id: number, kind: string, pattern: string, rank: number | null,
+ *   condition: string | null}[]} rules
+ * @property {{refused: number}} values
+ */
+
+/**
+ * @typedef {{run: string, rank: number, step: number, order: number, tensor: string, role: string,
+ *   dtype: string, shape: number[]}} Kept
+ */
+
+/**
+ * What is known of the run on show.
+ * @typedef {{run: Run, diagnosis: Diagnosis, listing: Listing, live: boolean}} Scene
+ */
+
+export {};

@@ -1,0 +1,60 @@
+// The page before there is any data: what to paste, and whether anything has connected.
+import { button, html } from "./dom.js";
+
+/** @param {string} address */
+const recipes = (address) => ({
+  PyTorch: `import healthpill
+
+with healthpill.watch(model, optimizer, "${address}"):
+    ...  # your training loop`,
+  Keras: `import healthpill
+
+callback = healthpill.keras.Callback("${address}")
+model.fit(x, y, callbacks=[callback])`,
+  "JAX or NumPy": `import healthpill
+
+client = healthpill.Client("${address}")
+client.log(step, {"loss": loss, "grads": grads})`,
+  "TensorFlow sessions": `from tensorflow.python import debug as tf_debug
+
+sess = tf_debug.TensorBoardDebugWrapperSession(
+    sess, "${address}")`,
+});
+
+/** @param {[string, string]} recipe */
+function card([framework, code]) {
+  // Browsers offer the clipboard only on localhost and over HTTPS.
+  const copy =
+    navigator.clipboard &&
+    button("Copy", () => navigator.clipboard.writeText(code), {
+      "aria-label": `Copy the lines for ${framework}`,
+    });
+  const title = html("h2", { class: "spring" }, framework);
+  return html("section", {}, html("div", { class: "bar" }, title, copy), html("pre", {}, code));
+}
+
+/**
+ * @param {import("./types.js").Overview} overview
+ * @param {string | null} name The run that was asked for, or else the latest.
+ */
+export function welcome({ address, logdir, runs }, name) {
+  let title = address ? "Waiting for a trainer." : "No data.";
+  let state = address ? `Nothing has connected to ${address} yet.` : `${logdir} holds no run.`;
+  if (runs.some((run) => run.name === name)) {
+    title = `No data for run ${name}.`;
+    state =
+      "A trainer has connected, and no tensor has been recorded. It may not have run a step yet, " +
+      "a filter may match nothing, or XLA may have compiled its debug ops away.";
+  } else if (name !== null) {
+    title = `There is no run ${name}.`;
+    state = `It is not in ${logdir}. It will appear here if a trainer begins it.`;
+  }
+  const cards = address && Object.entries(recipes(address.replace("grpc://", ""))).map(card);
+  return html(
+    "div",
+    { class: "welcome" },
+    html("h1", {}, title),
+    html("p", { class: "faint", role: "status" }, state),
+    cards && html("div", { class: "recipes" }, cards),
+  );
+}
