@@ -3,6 +3,10 @@ find_package(Protobuf REQUIRED)
 find_program(grpc_plugin grpc_cpp_plugin REQUIRED)
 pkg_check_modules(grpc REQUIRED IMPORTED_TARGET GLOBAL grpc++)
 
+if(HEALTHPILL_SANITIZE)
+  add_compile_options(-O0)
+endif()
+
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
 
@@ -22,10 +26,12 @@ function(add_proto target name)
 endfunction()
 
 add_library(healthpill_proto STATIC)
+add_proto(healthpill_proto grpc/health GRPC)
 add_proto(healthpill_proto healthpill/v1/collector GRPC)
 add_proto(healthpill_proto tensorflow/debug_service)
 add_proto(healthpill_proto tensorflow/event)
 add_proto(healthpill_proto tensorflow/graph)
+add_proto(healthpill_proto tensorflow/run_options)
 target_include_directories(healthpill_proto SYSTEM PUBLIC ${generated})
 target_compile_options(healthpill_proto PRIVATE -w)
 target_link_libraries(healthpill_proto PUBLIC protobuf::libprotobuf PkgConfig::grpc)

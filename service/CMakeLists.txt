@@ -4,14 +4,19 @@ find_package(nlohmann_json REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(SQLite3 REQUIRED)
 find_package(PkgConfig REQUIRED)
-
 find_library(grpc_reflection grpc++_reflection REQUIRED)
 pkg_check_modules(httplib REQUIRED IMPORTED_TARGET GLOBAL cpp-httplib)
 pkg_check_modules(re2 REQUIRED IMPORTED_TARGET re2)
 
+if(HEALTHPILL_SANITIZE)
+  add_compile_options(-O0)  # This code takes far longer to optimize than to test.
+endif()
+
 add_subdirectory(store)
+add_subdirectory(debugger)
 add_subdirectory(tfdbg)
 add_subdirectory(native)
 add_subdirectory(analysis)
 add_subdirectory(http)
+add_subdirectory(web)
 add_subdirectory(cli)

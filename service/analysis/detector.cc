@@ -79,8 +79,12 @@ absl::StatusOr<Snapshot> Detector::Load(size_t index) {
   const store::StoredStep& step = steps_[index];
   HP_ASSIGN_OR_RETURN(std::vector<Record> records, reader_.Records(attempt_, step.number));
   HP_ASSIGN_OR_RETURN(std::shared_ptr<const Dataflow> flow, FlowOf(step));
-  return Snapshot(step, std::move(records), {std::move(flow), watch_}, usual_,
-                  !Neighbour(index, -1));
+  Coverage coverage{std::move(flow), watch_};
+  if (step.filtered) {
+    coverage.only.emplace();
+    for (const Record& record : records) coverage.only->insert(record.tensor);
+  }
+  return Snapshot(step, std::move(records), std::move(coverage), usual_, !Neighbour(index, -1));
 }
 
 absl::Status Detector::ListSteps() {

@@ -48,6 +48,8 @@ std::vector<std::string> BlindSpots(const Attempt& attempt, const Snapshot& now,
     spots.push_back(
         fmt::format("only tensors that match {:?} were watched; {}", attempt.watch,
                     attempt.filters_itself ? "train without include=" : "serve without --watch"));
+  } else if (now.step().filtered && (is_state || !has_edges || inputs_hidden)) {
+    spots.emplace_back("some tensors were unwatched; `healthpill debug clear` watches them again");
   } else if (inputs_hidden) {
     spots.emplace_back("the trainer does not send all of its inputs; widen the trainer's watch_fn");
   }

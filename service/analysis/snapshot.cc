@@ -25,6 +25,7 @@ void Usual::Add(const Record& tensor, Kinds kinds) {
 }
 
 bool Coverage::Sees(const std::string& tensor) const {
+  if (only) return only->contains(tensor);
   const Node* node = flow->Producer(tensor);
   return node != nullptr && node->watched && watch.Matches(tensor);
 }

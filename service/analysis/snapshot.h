@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "service/store/dataflow.h"
@@ -29,6 +30,8 @@ class Usual {
 struct Coverage {
   std::shared_ptr<const Dataflow> flow;  // A whole graph or an outline; null if there is neither.
   NamePattern watch;
+  // If watches were cleared on the way: all that is known to have been watched.
+  std::optional<std::unordered_set<std::string>> only;
 
   // Whether a tensor of the graph would have a record if it was computed.
   bool Sees(const std::string& tensor) const;

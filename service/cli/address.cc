@@ -10,12 +10,31 @@
 #include <array>
 #include <cerrno>
 #include <climits>
+#include <cstdint>
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 
 namespace healthpill::cli {
+
+absl::StatusOr<Url> ParseUrl(const std::string& text, int default_port) {
+  static const LazyRE2 kPortAlone = {R"(\s*(\d{1,5})\s*)"};
+  static const LazyRE2 kUrl = {
+      R"((?i)\s*(?:grpc://|http://)?(?:\[([^\]]+)\]|([^\s:/]*))(?::(\d{1,5}))?(/[^/].*?)?/*\s*)"};
+  Url url{.port = default_port};
+  std::string ipv6;
+  std::string port;
+  const bool fits = RE2::FullMatch(text, *kPortAlone, &port) ||
+                    RE2::FullMatch(text, *kUrl, &ipv6, &url.host, &port, &url.path);
+  if (!port.empty()) url.port = std::stoi(port);
+  if (!fits || url.port == 0 || url.port > UINT16_MAX) {
+    return absl::InvalidArgumentError(
+        fmt::format("the address {:?} is not HOST:PORT or [IPV6]:PORT", text));
+  }
+  if (url.host.empty()) url.host = ipv6.empty() ? "localhost" : ipv6;
+  return url;
+}
 
 absl::StatusOr<std::string> CleanHost(std::string host) {
   absl::AsciiStrToLower(&host);

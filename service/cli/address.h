@@ -1,4 +1,4 @@
-// The addresses that the server listens on.
+// The addresses that a server listens on, and is reached at.
 #pragma once
 
 #include <string>
@@ -7,6 +7,18 @@
 #include "absl/status/statusor.h"
 
 namespace healthpill::cli {
+
+inline constexpr int kDebuggerPort = 6064;
+inline constexpr int kHttpPort = 6063;
+
+struct Url {
+  std::string host;
+  int port;
+  std::string path;  // Empty, or with a slash at its start and none at its end.
+};
+
+// From what users type for a server: with or without scheme, host, port and path.
+absl::StatusOr<Url> ParseUrl(const std::string& text, int default_port);
 
 // A bare name or IP address, from one that may have a scheme, brackets or spaces around it.
 absl::StatusOr<std::string> CleanHost(std::string host);

@@ -6,9 +6,12 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "service/cli/debug.h"
 #include "service/cli/demo.h"
 #include "service/cli/diagnose.h"
+#include "service/cli/import.h"
 #include "service/cli/pills.h"
+#include "service/cli/run_options.h"
 #include "service/cli/runs.h"
 #include "service/cli/selftest.h"
 #include "service/cli/serve.h"
@@ -29,22 +32,30 @@ std::string ExpandHome(const std::string& path) {
 
 std::string Trim(const std::string& text) { return std::string(absl::StripAsciiWhitespace(text)); }
 
-void AddLogdir(CLI::App& command, std::filesystem::path& logdir) {
-  logdir = kDefaultLogdir;
-  command
+CLI::Option* AddPath(CLI::App& command, const std::string& flag, std::filesystem::path& path,
+                     const std::string& help) {
+  return command
       .add_option_function<std::string>(
-          "--logdir", [&](const std::string& path) { logdir = ExpandHome(path); },
-          "The store's folder")
-      ->type_name("DIR")
-      ->default_str(kDefaultLogdir);
+          flag, [&](const std::string& typed) { path = ExpandHome(typed); }, help)
+      ->type_name("PATH");
 }
 
-void AddPattern(CLI::App& command, const std::string& flag, NamePattern& pattern,
+void AddLogdir(CLI::App& command, std::filesystem::path& logdir) {
+  logdir = kDefaultLogdir;
+  AddPath(command, "--logdir", logdir, "The store's folder")->default_str(kDefaultLogdir);
+}
+
+template <class T>
+T Validated(const std::string& flag, absl::StatusOr<T> parsed) {
+  if (!parsed.ok()) throw CLI::ValidationError(flag, std::string(parsed.status().message()));
+  return *std::move(parsed);
+}
+
+template <class Pattern>
+void AddPattern(CLI::App& command, const std::string& flag, Pattern& pattern,
                 const std::string& help) {
   const auto parse = [&pattern, flag](const std::string& regex) {
-    absl::StatusOr<NamePattern> parsed = NamePattern::Parse(regex);
-    if (!parsed.ok()) throw CLI::ValidationError(flag, std::string(parsed.status().message()));
-    pattern = *std::move(parsed);
+    pattern = Validated(flag, NamePattern::Parse(regex));
   };
   command.add_option_function<std::string>(flag, parse, help)->type_name("REGEX");
 }
@@ -94,20 +105,59 @@ CLI::Validator AtLeast(int64_t least) {
           ""};
 }
 
-void AddServeFlags(CLI::App& command, ServeOptions& options) {
+CLI::Validator IsPort() { return CLI::Range(0, 65535).description(""); }
+
+void AddViewFlags(CLI::App& command, ServeOptions& options) {
   command.option_defaults()->always_capture_default();
   AddLogdir(command, options.logdir);
-  const auto port = CLI::Range(0, 65535).description("");
-  command
-      .add_option("--debugger_port", options.debugger_port, "The gRPC port for trainers; 0 for any")
-      ->check(port);
-  command.add_option("--port", options.port, "The HTTP port; 0 for any")->check(port);
+  command.add_option("--port", options.port, "The HTTP port; 0 for any")->check(IsPort());
   CLI::Option* host = command.add_option("--host", options.host, "The address to listen on");
-  command
-      .add_flag("--bind_all", options.bind_all,
-                "Listen on every address, for trainers on other machines")
+  command.add_flag("--bind_all", options.bind_all, "Listen on every address, for other machines")
       ->excludes(host);
   command.add_option("--path_prefix", options.path_prefix, "What every HTTP path begins with");
+}
+
+void AddDeviceFlag(CLI::App& command, EngineOptions& engine) {
+  AddChoice(command, "--device", engine.device,
+            {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
+            "Where large tensors are reduced");
+}
+
+void AddDebuggerFlags(CLI::App& command, debugger::Options& options) {
+  const auto break_on = [&order = options.order](const std::string& when) {
+    if (absl::AsciiStrToLower(Trim(when)) == "start") {
+      order = {debugger::Order::Kind::kPause};
+    } else {
+      order = {debugger::Order::Kind::kUntil, 1,
+               Validated("--break_on", debugger::Condition::Parse(when))};
+    }
+  };
+  command
+      .add_option_function<std::string>("--break_on", break_on,
+                                        "Pause trainers there; by default nothing pauses")
+      ->type_name("start|nonfinite|CONDITION");
+  AddPattern(command, "--keep", options.keep, "Keep the values of the tensors whose names match");
+  AddSize(command, "--keep_bytes", options.keep_bytes, "The memory for kept values");
+}
+
+void AddServeFlags(CLI::App& command, ServeOptions& options) {
+  AddViewFlags(command, options);
+  CLI::Option* port = command
+                          .add_option("--debugger_port", options.debugger_port,
+                                      "The gRPC port for trainers; 0 for any")
+                          ->check(IsPort());
+  command.add_flag("--write_events", options.write_events,
+                   "Also write each pill to events.debugger.* files, as TensorBoard did");
+  const auto old_port = [&options](int number) {
+    options.debugger_port = number;
+    options.write_events = true;
+  };
+  command
+      .add_option_function<int>("--debugger_data_server_grpc_port", old_port,
+                                "--debugger_port, with --write_events")
+      ->check(IsPort())
+      ->excludes(port);
+  AddDebuggerFlags(command, options.debugger);
 
   command
       .add_option("--run", options.tfdbg.run,
@@ -124,9 +174,7 @@ void AddServeFlags(CLI::App& command, ServeOptions& options) {
       ->check(AtLeast(1));
 
   EngineOptions& engine = options.engine;
-  AddChoice(command, "--device", engine.device,
-            {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
-            "Where large tensors are reduced");
+  AddDeviceFlag(command, engine);
   command.add_option("--gpus", engine.gpus, "The GPUs to use, such as 0,1")
       ->delimiter(',')
       ->transform(Trim)
@@ -175,6 +223,75 @@ void AddShowFlags(CLI::App& command, ShowOptions& options) {
   AddRole(command, options.role, "By default the tensor itself, not its gradient");
 }
 
+void AddDemoFlags(CLI::App& command, std::filesystem::path& logdir) {
+  AddPath(command, "--logdir", logdir, "Keep the store in this folder");
+}
+
+void AddImportFlags(CLI::App& command, ImportOptions& options) {
+  AddPath(command, "folder", options.source, "With dumps, or with events.debugger.* files")
+      ->required();
+  AddLogdir(command, options.logdir);
+  command.add_option("--run", options.run, "The run's name; by default the folder's")
+      ->transform(Trim);
+  AddDeviceFlag(command, options.engine);
+}
+
+void AddRunOptionsFlags(CLI::App& command, RunOptionsOptions& options) {
+  AddPath(command, "graph", options.graph, "A GraphDef, binary or text")->required();
+  command
+      .add_option("--address", options.address, "The server's HOST:PORT, as the trainer reaches it")
+      ->capture_default_str();
+  AddPattern(command, "--watch", options.watch, "Watch only the tensors whose names match");
+  AddPath(command, "--output", options.output, "By default the standard output");
+}
+
+void AddDebugCommands(CLI::App& debug, DebugOptions& options) {
+  constexpr const char* kConditions =
+      "nan, inf, nonfinite, or a bound such as 'max > 1e4'; then perhaps 'in REGEX'";
+  debug.require_subcommand(1);
+  const auto add = [&](const char* name, const char* help, bool by_rank = true) {
+    CLI::App* command =
+        debug.add_subcommand(name, help)->callback([&options, name] { options.command = name; });
+    command->add_option("--server", options.server, "The server's HTTP address")
+        ->capture_default_str()
+        ->envname("HEALTHPILL_SERVER");
+    AddChoice(*command, "--format", options.json, {{"text", false}, {"json", true}},
+              "How to print");
+    if (by_rank) command->add_option("--rank", options.rank, "Only this rank");
+    return command;
+  };
+  const auto add_rule = [&](const char* name, const char* help) {
+    CLI::App* command = add(name, help);
+    command->add_option("regex", options.pattern, "For the tensors whose names match")->required();
+    return command;
+  };
+  add("status", "Show who is paused, and the rules", false);
+  add("wait", "Wait until a trainer is paused");
+  add("pause", "Pause at the next chance");
+  add("continue", "Resume")->alias("resume")->add_option("--until", options.condition, kConditions);
+  CLI::App* step = add("step", "Resume, and pause at the next run or watched tensor");
+  AddChoice(*step, "to", options.to, {{"run", "run"}, {"tensor", "tensor"}}, "Which of them");
+  step->add_option("--count", options.count, "Go this many")->check(AtLeast(1));
+  add_rule("break", "Set a breakpoint")->add_option("--if", options.condition, kConditions);
+  add_rule("watch", "Have tensors sent");
+  add_rule("unwatch", "Stop tensors from being sent");
+  add_rule("keep", "Keep tensors' values");
+  add("clear", "Remove a rule, or all", false)
+      ->add_option("id", options.id, "As `status` lists it");
+
+  CLI::App* value =
+      add("value", "Print or save a tensor's newest kept value, or list the kept ones");
+  value->add_option("tensor", options.tensor, "Its name, with or without the slot");
+  value->add_option("slice", options.slice, "As in NumPy: '0, 2:8'");
+  value->add_option("--run", options.run, "Only of this run");
+  value->add_option("--step", options.step, "Only of this step");
+  value->add_option("--order", options.order, "Only this sighting within the step");
+  AddRole(*value, options.role, "Only of this role");
+  CLI::Option* where =
+      value->add_flag("--nonfinite", options.nonfinite, "List where its NaN and Inf are");
+  AddPath(*value, "--save", options.save, "Write it to this .npy file")->excludes(where);
+}
+
 }  // namespace
 
 int Run(std::vector<std::string> arguments, Terminal terminal) {
@@ -183,46 +300,37 @@ int Run(std::vector<std::string> arguments, Terminal terminal) {
   app.require_subcommand(0, 1);
   absl::Status status;
 
-  ServeOptions serve;
-  AddServeFlags(*app.add_subcommand("serve", "Receive tensors from trainers, and store their pills")
-                     ->callback([&] { status = Serve(serve, terminal.out); }),
-                serve);
-
-  std::filesystem::path runs_logdir;
-  AddLogdir(*app.add_subcommand("runs", "List the stored runs")->callback([&] {
-    status = PrintRuns(runs_logdir, terminal);
-  }),
-            runs_logdir);
-
-  PillsOptions pills;
-  AddPillsFlags(*app.add_subcommand("pills", "Print stored pills")->callback([&] {
-    status = PrintPills(pills, terminal);
-  }),
-                pills);
-
-  DiagnoseOptions diagnose;
   int exit_status = 0;
-  CLI::App& diagnose_command = *app.add_subcommand(
-      "diagnose", "Say whether a run went wrong, where and why; exits with 1 if it did");
-  AddDiagnoseFlags(diagnose_command, diagnose);
-  diagnose_command.callback([&] {
-    const absl::StatusOr<int> verdict = PrintDiagnosis(diagnose, terminal);
-    status = verdict.status();
-    exit_status = verdict.value_or(kErrorExit);
-  });
-
-  ShowOptions show;
-  AddShowFlags(
-      *app.add_subcommand("show", "Print one tensor's history, inputs, consumers and source")
-           ->callback([&] { status = ShowTensor(show, terminal); }),
-      show);
-
-  std::string demo_logdir;
-  app.add_subcommand("demo", "Replay a recorded run that diverges, and diagnose it")
-      ->callback([&] { status = RunDemo(ExpandHome(demo_logdir), terminal); })
-      ->add_option("--logdir", demo_logdir, "Keep the store in this folder")
-      ->type_name("DIR");
-
+  // Adds a command that calls `run`, which gives a status or an exit status, with its options.
+  const auto add = [&]<class Options>(const char* name, const char* help,
+                                      void (*add_flags)(CLI::App&, Options&), auto run) {
+    const auto options = std::make_shared<Options>();
+    CLI::App& command = *app.add_subcommand(name, help);
+    add_flags(command, *options);
+    command.callback([&status, &exit_status, &terminal, options, run] {
+      const auto result = run(*options, terminal);
+      if constexpr (std::is_same_v<decltype(result), const absl::Status>) {
+        status = result;
+      } else {
+        status = result.status();
+        exit_status = result.value_or(kErrorExit);
+      }
+    });
+  };
+  add("serve", "Receive tensors from trainers, and store their pills", AddServeFlags, Serve);
+  add("view", "Serve the page for a store, with no trainers", AddViewFlags, View);
+  add("runs", "List the stored runs", AddLogdir, PrintRuns);
+  add("pills", "Print stored pills", AddPillsFlags, PrintPills);
+  add("diagnose", "Say whether a run went wrong, where and why; exits with 1 if it did",
+      AddDiagnoseFlags, PrintDiagnosis);
+  add("show", "Print one tensor's history, inputs, consumers and source", AddShowFlags, ShowTensor);
+  add("debug", "Pause and step a running server's TensorFlow trainers, and see their values",
+      AddDebugCommands, Debug);
+  add("import", "Read TensorFlow's debugger dumps into a store; exits with 1 if it skipped a file",
+      AddImportFlags, ImportDumps);
+  add("run-options", "Write the RunOptions that watch a graph, for any language's TensorFlow",
+      AddRunOptionsFlags, WriteRunOptions);
+  add("demo", "Replay a recorded run that diverges, and diagnose it", AddDemoFlags, RunDemo);
   app.add_subcommand("selftest", "Check the CPU and every GPU, and print their speeds")
       ->callback([&] { status = RunSelftest(terminal.out); });
 

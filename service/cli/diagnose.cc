@@ -1,7 +1,9 @@
 #include "service/cli/diagnose.h"
 
+#include <nlohmann/json.hpp>
+
 #include "kernels/status_macros.h"
-#include "service/analysis/diagnosis.h"
+#include "service/analysis/json.h"
 #include "service/cli/report.h"
 #include "service/cli/runs.h"
 
@@ -26,7 +28,7 @@ absl::StatusOr<int> PrintDiagnosis(const DiagnoseOptions& options, Terminal term
   }
   HP_RETURN_IF_ERROR(diagnosis.status());
   if (options.format == DiagnoseOptions::Format::kJson) {
-    terminal.out << JsonReport(*diagnosis) << '\n';
+    terminal.out << Dump(analysis::ToJson(*diagnosis)) << '\n';
   } else {
     PrintReport(*diagnosis, terminal.out, terminal.colour);
   }

@@ -15,9 +15,11 @@ int main(int argc, char** argv) {
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
   mallopt(M_MMAP_THRESHOLD, 16 << 20);
   mallopt(M_ARENA_MAX, 1);
-  const bool colour = isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR") == nullptr;
+  const bool out_is_screen = isatty(STDOUT_FILENO) != 0;
+  const bool colour = out_is_screen && std::getenv("NO_COLOR") == nullptr;
   // NOLINTEND(concurrency-mt-unsafe)
   spdlog::set_default_logger(spdlog::stderr_color_mt("healthpill"));
   spdlog::set_pattern("%T %^%l%$: %v");
-  return healthpill::cli::Run({argv + 1, argv + argc}, {std::cout, std::cerr, colour});
+  return healthpill::cli::Run({argv + 1, argv + argc}, {std::cout, std::cerr, colour, out_is_screen,
+                                                        isatty(STDERR_FILENO) != 0});
 }

@@ -11,6 +11,7 @@
 #include "service/cli/runs.h"
 #include "service/cli/shards.h"
 #include "service/cli/text.h"
+#include "service/store/json.h"
 
 namespace healthpill::cli {
 namespace {

@@ -11,9 +11,6 @@ namespace healthpill::cli {
 
 void PrintReport(const analysis::Diagnosis& diagnosis, std::ostream& out, bool colour);
 
-// With the fields that docs/diagnosis.md lists.
-std::string JsonReport(const analysis::Diagnosis& diagnosis);
-
 // "train.py:23", and below it the line's text if that is known.
 std::vector<std::string> SourceLines(const analysis::SourceLine& source);
 

@@ -11,7 +11,7 @@
 #include "absl/strings/match.h"
 #include "kernels/status_macros.h"
 #include "service/analysis/diagnosis.h"
-#include "service/analysis/window.h"
+#include "service/analysis/tensor.h"
 #include "service/cli/report.h"
 #include "service/cli/rows.h"
 #include "service/cli/runs.h"
@@ -47,72 +47,23 @@ absl::StatusOr<std::string> Resolve(const std::vector<Record>& tensors, const st
                                          Abridged(candidates, kMostNeighbours, Printable)));
 }
 
-// That of the tensor itself, if its gradient goes by the same name.
-Role OwnRole(const std::vector<Record>& tensors, const std::string& name) {
-  const auto distance = [&](const Record& tensor) {
-    return std::pair(tensor.tensor != name, analysis::IsGradient(tensor.role));
-  };
-  return std::ranges::min_element(tensors, {}, distance)->role;
-}
-
-// One record for each step.
-absl::StatusOr<std::vector<Record>> History(store::Reader& reader,
-                                            const store::StoredAttempt& attempt,
-                                            const std::string& tensor, Role role) {
-  std::vector<Record> history;
-  HP_RETURN_IF_ERROR(reader.ForEachStep(attempt,
-                                        {.tensor = NamePattern::Exactly(tensor), .role = role},
-                                        [&](const Step&, const std::vector<Record>& records) {
-                                          history.push_back(records[0]);
-                                          for (const Record& record : records) {
-                                            analysis::KeepMoreTelling(history.back(), record);
-                                          }
-                                        }));
-  return history;
-}
-
-// A bad step always stands for its cell.
-std::vector<Record> Condensed(const std::vector<Record>& history) {
-  std::vector<Record> cells;
-  for (size_t i = 0; i < history.size(); ++i) {
-    if (i * std::min(kSparklineCells, history.size()) / history.size() == cells.size()) {
-      cells.push_back(history[i]);
-    }
-
-    analysis::KeepMoreTelling(cells.back(), history[i]);
-  }
-  return cells;
-}
-
 absl::Status AddPlaceInGraph(store::Reader& reader, const store::StoredAttempt& attempt,
                              const std::string& tensor, Sections& sections) {
-  HP_ASSIGN_OR_RETURN(const std::vector<Graph> graphs, reader.Graphs(attempt));
-  const Node* producer = nullptr;
-  std::set<std::string> consumers;
-  for (const Graph& graph : graphs) {
-    for (const Node& node : graph.nodes) {
-      if (node.name == (graph.is_outline ? tensor : WithoutSlot(tensor))) producer = &node;
-      if (std::ranges::count(node.inputs, tensor) > 0) {
-        consumers.insert(node.op.ends_with("Retval") ? "the step's result"
-                                                     : fmt::format("{} ({})", node.name, node.op));
-      }
+  HP_ASSIGN_OR_RETURN(const analysis::Place place, analysis::FindPlace(reader, attempt, tensor));
+  if (place.producer) {
+    sections.Add("Op", {Printable(place.producer->op)});
+    if (!place.producer->inputs.empty()) {
+      sections.Add("Inputs", {Abridged(place.producer->inputs, kMostNeighbours, Printable)});
     }
   }
-  if (producer != nullptr) {
-    sections.Add("Op", {Printable(producer->op)});
-    if (!producer->inputs.empty()) {
-      sections.Add("Inputs", {Abridged(producer->inputs, kMostNeighbours, Printable)});
-    }
+  if (!place.consumers.empty()) {
+    sections.Add("Consumers", {Abridged(place.consumers, kMostNeighbours, [](const Node& node) {
+                   return node.op.ends_with("Retval")
+                              ? "the step's result"
+                              : Printable(fmt::format("{} ({})", node.name, node.op));
+                 })});
   }
-  if (!consumers.empty()) {
-    sections.Add("Consumers", {Abridged(std::vector(consumers.begin(), consumers.end()),
-                                        kMostNeighbours, Printable)});
-  }
-  HP_ASSIGN_OR_RETURN(const auto source,
-                      analysis::FindSourceLine(
-                          reader, attempt,
-                          producer != nullptr ? producer->name : std::string(WithoutSlot(tensor))));
-  if (source) sections.Add("Source", SourceLines(*source));
+  if (place.source) sections.Add("Source", SourceLines(*place.source));
   return absl::OkStatus();
 }
 
@@ -145,18 +96,21 @@ absl::Status ShowTensor(const ShowOptions& options, Terminal terminal) {
                       AttemptsOfRun(all, options.run));
   HP_ASSIGN_OR_RETURN(const std::vector<Record> tensors, reader.Tensors(attempts[0].run));
   HP_ASSIGN_OR_RETURN(const std::string tensor, Resolve(tensors, options.tensor));
-  const Role role = options.role.value_or(OwnRole(tensors, tensor));
+  const Role role =
+      options.role.value_or(analysis::OwnRole(tensors, tensor).value_or(Role::kOther));
 
   for (const store::StoredAttempt& attempt : analysis::LatestAttempts(attempts)) {
     if (options.rank && attempt.rank != options.rank) continue;
-    HP_ASSIGN_OR_RETURN(const std::vector<Record> history, History(reader, attempt, tensor, role));
+    HP_ASSIGN_OR_RETURN(const std::vector<Record> history,
+                        analysis::LoadHistory(reader, attempt, tensor, role));
     if (history.empty()) continue;
     Sections sections(terminal.colour);
     sections.Add("Tensor", {fmt::format("{} ({}) of run {}, rank {}, attempt {}", Printable(tensor),
                                         Name(history.back().role), Printable(attempt.run),
                                         attempt.rank, attempt.number)});
     HP_RETURN_IF_ERROR(AddPlaceInGraph(reader, attempt, tensor, sections));
-    sections.Add("Magnitude", {fmt::format("{}  steps {} to {}", Sparkline(Condensed(history)),
+    sections.Add("Magnitude", {fmt::format("{}  steps {} to {}",
+                                           Sparkline(analysis::Condense(history, kSparklineCells)),
                                            history.front().step, history.back().step)});
     terminal.out << sections.text();
     PrintRows(history, terminal);

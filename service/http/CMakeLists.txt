@@ -1,3 +1,4 @@
-add_library(healthpill_http STATIC server.cc)
-target_include_directories(healthpill_http PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(healthpill_http PUBLIC absl::statusor PRIVATE absl::strings PkgConfig::httplib PkgConfig::re2)
+add_library(healthpill_http STATIC debugger_routes.cc route.cc server.cc tensorboard_routes.cc value_routes.cc)
+target_link_libraries(healthpill_http
+  PUBLIC healthpill_analysis healthpill_debugger
+  PRIVATE healthpill_tfdbg nlohmann_json::nlohmann_json PkgConfig::httplib)

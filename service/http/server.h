@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
+#include "service/http/route.h"
 
 namespace httplib {
 class Server;
@@ -13,13 +14,14 @@ class Server;
 
 namespace healthpill::http {
 
-// Answers GET /healthz, under a prefix.
+// Answers its routes and GET /healthz, under a prefix.
 class Server {
  public:
   // `port` may be 0 for any. `path_prefix` is empty, or begins with a slash and does not end in
   // one.
   static absl::StatusOr<std::unique_ptr<Server>> Start(const std::string& host, int port,
-                                                       const std::string& path_prefix);
+                                                       const std::string& path_prefix,
+                                                       Routes routes);
   ~Server();
 
   int port() const { return port_; }

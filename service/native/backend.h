@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/engine.h"
+#include "service/debugger/debugger.h"
 #include "service/native/register.h"
 #include "service/store/writer.h"
 
@@ -11,6 +12,7 @@ struct Backend {
   Engine& engine;
   store::Writer& writer;
   Register& trainers;
+  debugger::Debugger& debugger;
 };
 
 }  // namespace healthpill::native

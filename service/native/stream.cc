@@ -34,6 +34,7 @@ absl::StatusOr<v1::Acknowledgement> Stream::Receive(const v1::Batch& batch) {
   }
   const int64_t losses = backend_.writer.losses();
   acknowledgement_.clear_refusals();
+  plan_ = backend_.debugger.PlanFor(attempt_->rank);
   if (batches_++ == 0 || !batch.nodes().empty() || !batch.source_files().empty()) Describe(batch);
   if (batch.has_drops()) {
     backend_.writer.Write(attempt_, Drops{batch.drops().steps(), batch.drops().tensors()});
@@ -97,6 +98,9 @@ absl::Status Stream::AddTensor(const v1::Tensor& tensor, int64_t step, int64_t o
   const DType dtype = *record.dtype;
   HP_ASSIGN_OR_RETURN(const uint64_t bytes, BytesIn(*record.shape, dtype));
   incoming_.emplace(Incoming{std::move(record), Reduction(backend_.engine, dtype), bytes});
+  if (plan_.Keeps(tensor.name())) {
+    incoming_->value = backend_.debugger.values().Reserve(tensor.name(), bytes);
+  }
   AddData(tensor.data(), tensor.continues() && is_last);
   return absl::OkStatus();
 }
@@ -106,14 +110,17 @@ void Stream::AddData(const std::string& data, bool may_continue) {
     RefuseIncoming("it has more bytes than its shape calls for");
     return;
   }
-  incoming_->reduction.Add(SliceReader(std::as_bytes(std::span(data))));
+  const SliceReader bytes(std::as_bytes(std::span(data)));
+  incoming_->reduction.Add(bytes);
+  if (incoming_->value) incoming_->value->Append(bytes);
   incoming_->missing_bytes -= data.size();
   if (incoming_->missing_bytes > 0) {
     if (!may_continue) RefuseIncoming("it has fewer bytes than its shape calls for");
     return;
   }
   const auto pill = std::make_shared<std::promise<Pill>>();
-  reduced_.push_back({std::move(incoming_->record), pill->get_future()});
+  reduced_.push_back(
+      {std::move(incoming_->record), pill->get_future(), std::move(incoming_->value)});
   std::move(incoming_->reduction).Finish([pill](const Pill& whole) { pill->set_value(whole); });
   incoming_.reset();
 }
@@ -141,6 +148,7 @@ void Stream::WaitUntilCommitted() {
   if (!reduced_.empty()) backend_.engine.Flush();
   for (Reduced& reduced : std::exchange(reduced_, {})) {
     reduced.record.summary = reduced.pill.get();
+    backend_.debugger.values().Keep(attempt_, reduced.record, reduced.value, /*asked=*/true);
     backend_.writer.Write(attempt_, std::move(reduced.record));
   }
   if (!incoming_) {

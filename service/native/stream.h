@@ -28,12 +28,14 @@ class Stream {
     Record record;
     Reduction reduction;
     uint64_t missing_bytes;
+    std::shared_ptr<debugger::Buffer> value;  // Null unless it is to be kept.
   };
 
   // A record whose pill a GPU may still owe.
   struct Reduced {
     Record record;
     std::future<Pill> pill;
+    std::shared_ptr<debugger::Buffer> value;
   };
 
   void Describe(const v1::Batch& batch);
@@ -46,6 +48,7 @@ class Stream {
 
   const Backend backend_;
   std::shared_ptr<const Attempt> attempt_;
+  debugger::Plan plan_;  // Of which only what to keep applies: these trainers never wait.
   int64_t batches_ = 0;
   bool has_warned_ = false;
 

@@ -53,7 +53,7 @@ void BindRecord(sqlite::Binder& bind, int64_t attempt_id, int64_t tensor_id, con
 absl::StatusOr<Inserter> Inserter::Open(const std::filesystem::path& logdir) {
   std::error_code error;
   std::filesystem::create_directories(logdir, error);
-  Lock lock(std::fopen((logdir / "healthpill.lock").c_str(), "ae"), &std::fclose);
+  Lock lock(std::fopen((logdir / kLockName).c_str(), "ae"), &std::fclose);
   if (!lock) {
     const std::string cause = error ? error.message() : std::generic_category().message(errno);
     return absl::PermissionDeniedError(fmt::format(
@@ -217,12 +217,13 @@ void Inserter::NoteLeap(const RecordRow& row) {
 
 void Inserter::Add(int64_t attempt_id, const Step& step) {
   database_.Run(
-      "INSERT INTO steps (attempt_id, step, iteration, global_step, graph, ended, skipped) "
-      "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) "
+      "INSERT INTO steps (attempt_id, step, iteration, global_step, graph, ended, skipped, "
+      "filtered) "
+      "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) "
       "ON CONFLICT DO UPDATE SET iteration = ?3, global_step = ?4, graph = ?5, ended = ?6, skipped "
-      "= ?7",
+      "= ?7, filtered = ?8",
       attempt_id, step.number, step.iteration, step.global_step, step.graph, step.ended,
-      step.skipped);
+      step.skipped, step.filtered);
 }
 
 void Inserter::Add(int64_t attempt_id, const Graph& graph) {

@@ -1,6 +1,7 @@
 #include "service/store/reader.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "kernels/status_macros.h"
@@ -76,7 +77,8 @@ absl::StatusOr<std::optional<int64_t>> Reader::LastStep(const StoredAttempt& att
 absl::Status Reader::ForEachStep(const StoredAttempt& attempt, const RecordFilter& filter,
                                  const StepVisitor& visit) {
   const std::vector<StoredStep> steps =
-      StepsBetween(attempt.id, filter.step.value_or(kLowest), filter.step.value_or(kHighest));
+      StepsBetween(attempt.id, filter.step.value_or(filter.steps.first),
+                   filter.step.value_or(filter.steps.last));
 
   const std::vector<std::pair<int64_t, int64_t>> ranges = IdRanges(attempt.run, filter);
   for (auto step = steps.begin(); step != steps.end();) {
@@ -112,16 +114,35 @@ absl::StatusOr<std::vector<Record>> Reader::Records(const StoredAttempt& attempt
 }
 
 absl::StatusOr<std::vector<BadRecord>> Reader::BadRecords(const StoredAttempt& attempt,
-                                                          int64_t step) {
+                                                          int64_t step, Interval tensor_ids) {
   static_assert(kNan == 1 && kNegInf == 2 && kPosInf == 4);
   std::vector<BadRecord> records;
   database_.ForEach(
       "SELECT tensor_id, (nan > 0) + 2 * (neg_inf > 0 IS TRUE) + 4 * (pos_inf > 0 IS TRUE) FROM "
       "records INDEXED BY bad_records "
-      "WHERE attempt_id = ? AND step = ? AND (nan > 0 OR neg_inf > 0 OR pos_inf > 0)",
-      [&](Row row) { records.push_back({&TensorById(row.Int()), static_cast<Kinds>(row.Int())}); },
-      attempt.id, step);
+      "WHERE attempt_id = ? AND step = ? AND tensor_id BETWEEN ? AND ? "
+      "AND (nan > 0 OR neg_inf > 0 OR pos_inf > 0)",
+      [&](Row row) {
+        const int64_t id = row.Int();
+        records.push_back({id, &TensorById(id), static_cast<Kinds>(row.Int())});
+      },
+      attempt.id, step, tensor_ids.first, tensor_ids.last);
   return database_.Checked(std::move(records));
+}
+
+absl::StatusOr<std::vector<Glance>> Reader::Glances(const StoredAttempt& attempt, int64_t step,
+                                                    Interval tensor_ids) {
+  std::vector<Glance> glances;
+  database_.ForEach(
+      "SELECT tensor_id, \"order\", max(-min, max) FROM records "
+      "WHERE attempt_id = ? AND step = ? AND tensor_id BETWEEN ? AND ?",
+      [&](Row row) {
+        Glance& glance = glances.emplace_back(Glance{row.Int(), row.Int()});
+        if (const double magnitude = row.Real(); std::isfinite(magnitude))
+          glance.magnitude = std::abs(magnitude);
+      },
+      attempt.id, step, tensor_ids.first, tensor_ids.last);
+  return database_.Checked(std::move(glances));
 }
 
 absl::StatusOr<std::vector<Leap>> Reader::Leaps(const StoredAttempt& attempt) {
@@ -141,6 +162,14 @@ absl::StatusOr<std::vector<Leap>> Reader::Leaps(const StoredAttempt& attempt) {
       },
       attempt.id);
   return database_.Checked(std::move(leaps));
+}
+
+absl::StatusOr<std::vector<int64_t>> Reader::StepsWithLeaps(const StoredAttempt& attempt) {
+  std::vector<int64_t> steps;
+  database_.ForEach(
+      "SELECT DISTINCT step FROM leaps WHERE attempt_id = ?",
+      [&](Row row) { steps.push_back(row.Int()); }, attempt.id);
+  return database_.Checked(std::move(steps));
 }
 
 absl::StatusOr<std::vector<Record>> Reader::Tensors(const std::string& run) {
@@ -202,11 +231,12 @@ absl::StatusOr<std::vector<RejectGroup>> Reader::Rejects(const StoredAttempt& at
 std::vector<StoredStep> Reader::StepsBetween(int64_t attempt_id, int64_t first, int64_t last) {
   std::vector<StoredStep> steps;
   database_.ForEach(
-      "SELECT step, iteration, global_step, graph, ended, skipped, records, bad_records FROM steps "
+      "SELECT step, iteration, global_step, graph, ended, skipped, filtered, records, bad_records "
+      "FROM steps "
       "WHERE attempt_id = ? AND step BETWEEN ? AND ? ORDER BY step",
       [&](Row row) {
         steps.push_back({{row.Int(), row.Int(), row.OptionalInt(), row.OptionalInt(),
-                          row.Int() != 0, OptionalFlag(row)},
+                          row.Int() != 0, OptionalFlag(row), row.Int() != 0},
                          row.Int(),
                          row.Int()});
       },

@@ -39,8 +39,22 @@ struct RejectGroup {
 
 // A record that has non-finite values, as the index knows it.
 struct BadRecord {
+  int64_t tensor_id;
   const Record* tensor;  // With only device, name, role and dtype. It lives as long as the reader.
   Kinds kinds;
+};
+
+// The least that there is to know of a record.
+struct Glance {
+  int64_t tensor_id;
+  int64_t order;
+  std::optional<double> magnitude;  // If it has finite values.
+};
+
+// Both ends count.
+struct Interval {
+  int64_t first = std::numeric_limits<int64_t>::min();
+  int64_t last = std::numeric_limits<int64_t>::max();
 };
 
 // A tensor whose magnitude leapt far above all that it had been.
@@ -54,6 +68,7 @@ struct RecordFilter {
   NamePattern tensor;
   bool only_bad = false;
   std::optional<Role> role;
+  Interval steps;  // Unless there is a `step`.
 };
 
 // For one thread at a time. No lock is held between calls or during a callback, so a reader that
@@ -82,12 +97,18 @@ class Reader {
   // In their order.
   absl::StatusOr<std::vector<Record>> Records(const StoredAttempt& attempt, int64_t step);
 
-  // Neither of these reads the other records.
-  absl::StatusOr<std::vector<BadRecord>> BadRecords(const StoredAttempt& attempt, int64_t step);
+  // None of these reads the other records.
+  absl::StatusOr<std::vector<BadRecord>> BadRecords(const StoredAttempt& attempt, int64_t step,
+                                                    Interval tensor_ids = {});
   absl::StatusOr<std::vector<Leap>> Leaps(const StoredAttempt& attempt);
+  absl::StatusOr<std::vector<int64_t>> StepsWithLeaps(const StoredAttempt& attempt);
+
+  absl::StatusOr<std::vector<Glance>> Glances(const StoredAttempt& attempt, int64_t step,
+                                              Interval tensor_ids = {});
 
   // With only device, name, role and dtype.
   absl::StatusOr<std::vector<Record>> Tensors(const std::string& run);
+  absl::StatusOr<Record> Tensor(int64_t id) { return database_.Checked(TensorById(id)); }
 
   absl::StatusOr<std::vector<Graph>> Graphs(const StoredAttempt& attempt, int64_t first = 0);
 

@@ -100,6 +100,7 @@ struct Step {
   std::optional<int64_t> graph;  // The number of the graph that it ran.
   bool ended = false;            // Whether no more of its records will come.
   std::optional<bool> skipped;   // Whether its update was left out, if the trainer says.
+  bool filtered = false;         // Whether it was watched less than its attempt says.
 };
 
 // An op, whose output tensors are named "name:slot"; or in an outline, the tensor of that name.
@@ -108,7 +109,7 @@ struct Node {
   std::string op;
   std::vector<std::string> inputs;   // Tensors.
   bool watched = false;              // Whether the trainer offers its outputs.
-  std::vector<std::string> gates;    // "slot:DebugOp" for each watch that the server can shut.
+  std::vector<std::string> gates;    // "slot:DebugOp" for each of its watches.
   std::vector<std::string> through;  // In an outline, the unwatched ops that lead from the inputs.
 };
 

@@ -25,7 +25,8 @@ CREATE TABLE attempts (
 CREATE TABLE steps (
   attempt_id INTEGER, step INTEGER,
   iteration INTEGER NOT NULL, global_step INTEGER, graph INTEGER, ended INTEGER NOT NULL DEFAULT 0,
-  skipped INTEGER, records INTEGER NOT NULL DEFAULT 0, bad_records INTEGER NOT NULL DEFAULT 0,
+  skipped INTEGER, filtered INTEGER NOT NULL DEFAULT 0,
+  records INTEGER NOT NULL DEFAULT 0, bad_records INTEGER NOT NULL DEFAULT 0,
   PRIMARY KEY (attempt_id, step)) WITHOUT ROWID;
 
 CREATE TABLE tensors (

@@ -14,6 +14,7 @@ namespace healthpill::store {
 
 inline constexpr int64_t kFormatVersion = 1;
 inline constexpr const char* kFileName = "healthpill.db";
+inline constexpr const char* kLockName = "healthpill.lock";
 
 // A floating-point tensor leaps when its magnitude reaches this many times its earlier peak, once
 // that peak has had this many steps to form.

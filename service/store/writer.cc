@@ -87,7 +87,6 @@ void Writer::Run() {
 
     if (!items.empty()) Store(items);
     for (const auto& done : waiters) done();
-    if (!items.empty()) options_.after_commit();
     items.clear();
 
     lock.lock();
@@ -132,6 +131,7 @@ void Writer::Store(std::vector<Item>& items) {
   }
   failing_since_.reset();
   discarded_.clear();
+  options_.after_commit(items);
 }
 
 }  // namespace healthpill::store

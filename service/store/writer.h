@@ -11,6 +11,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -26,8 +27,9 @@ struct WriterOptions {
   // How long a store that cannot write may hold up training. After that, entries are discarded
   // and counted, and the count is stored as a Reject once writing works again.
   std::chrono::milliseconds patience{5000};
-  // Called on the writer's thread.
-  std::function<void()> after_commit = [] {};
+  // Called on the writer's thread with what it has stored, before anyone who waits for that is
+  // told.
+  std::function<void(std::span<const Item>)> after_commit = [](std::span<const Item>) {};
 };
 
 // Thread-safe.

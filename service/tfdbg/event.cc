@@ -143,6 +143,7 @@ Event::Kind KindOf(uint64_t tag) {
 
 bool ReadBody(const Field& field, Event& event) {
   if (field.tag == Tag(1, kFixed64)) event.wall_time_us = std::bit_cast<double>(field.number);
+  if (field.tag == Tag(2, kVarint)) event.step = static_cast<int64_t>(field.number);
   switch (KindOf(field.tag)) {
     case Event::Kind::kGraphChunk:
       event.payload = field.bytes;
@@ -169,7 +170,8 @@ absl::Status ReadEvent(SliceReader message, Event& event) {
     // Even a field that is cut short tells whether its sender waits for a reply.
     if (const Event::Kind kind = KindOf(field.tag);
         kind != Event::Kind::kOther && kind != event.kind) {
-      event = {.kind = kind, .wall_time_us = event.wall_time_us};  // A oneof: the last one counts.
+      // A oneof: the last one counts.
+      event = {.kind = kind, .wall_time_us = event.wall_time_us, .step = event.step};
     }
     if (!whole || !ReadBody(field, event)) {
       return absl::InvalidArgumentError("the message is not a well-formed Event");

@@ -16,6 +16,7 @@ struct Event {
 
   Kind kind = Kind::kOther;
   double wall_time_us = 0;
+  int64_t step = 0;  // Only in files.
   // A graph's chunk, the metadata's JSON, or a tensor's content.
   SliceReader payload;
 

@@ -34,9 +34,8 @@ std::string WithSlot(const std::string& input) {
 
 // What the debugger added to a graph.
 struct DebuggerNodes {
-  std::unordered_map<std::string, std::string> originals;  // By their copies.
-  std::unordered_map<std::string, std::vector<std::string>>
-      gates;  // For each watched node, even if none.
+  std::unordered_map<std::string, std::string> originals;           // By their copies.
+  std::unordered_map<std::string, std::vector<std::string>> gates;  // For each watched node.
 };
 
 DebuggerNodes FindDebuggerNodes(const tensorflow::GraphDef& graph) {
@@ -46,10 +45,8 @@ DebuggerNodes FindDebuggerNodes(const tensorflow::GraphDef& graph) {
     if (!IsWatch(node)) continue;
     const std::string tensor = WithSlot(Attribute(node, "tensor_name").s());
     const std::string watched(WithoutSlot(tensor));
-    std::vector<std::string>& gates = found.gates[watched];
-    if (Attribute(node, "gated_grpc").b()) {
-      gates.push_back(fmt::format("{}:{}", tensor.substr(watched.size() + 1), node.op()));
-    }
+    found.gates[watched].push_back(
+        fmt::format("{}:{}", tensor.substr(watched.size() + 1), node.op()));
   }
   return found;
 }

@@ -125,12 +125,14 @@ absl::Status Roster::Resume(Seat& seat) {
   }
   if (latest == nullptr) return absl::OkStatus();
 
-  HP_ASSIGN_OR_RETURN(const std::optional<int64_t> last_step, reader_.LastStep(*latest));
-  HP_ASSIGN_OR_RETURN(std::vector<Graph> graphs, reader_.Graphs(*latest));
   attempt.run = latest->run;
   attempt.number = latest->number;
   Trainer& trainer = *seat.trainers.emplace_back(std::make_unique<Trainer>());
   trainer.attempt = std::make_shared<Attempt>(std::move(attempt));
+  if (options_.replays) return absl::OkStatus();
+
+  HP_ASSIGN_OR_RETURN(const std::optional<int64_t> last_step, reader_.LastStep(*latest));
+  HP_ASSIGN_OR_RETURN(std::vector<Graph> graphs, reader_.Graphs(*latest));
   if (last_step) trainer.last_step = *last_step;
   for (Graph& graph : graphs) {
     auto known = std::make_shared<KnownGraph>(std::move(graph));

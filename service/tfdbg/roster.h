@@ -24,6 +24,8 @@ struct Options {
   int64_t first_rank = 0;
   int64_t every = 1;
   NamePattern watch;
+  // Whether senders tell their whole story again each time, so that it is to be stored over itself.
+  bool replays = false;
 };
 
 // All that tells two senders apart.

@@ -4,9 +4,9 @@
 
 #include <fmt/format.h>
 #include <grpc/grpc.h>
+#include <grpcpp/alarm.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/generic/async_generic_service.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -50,7 +50,6 @@ void KeepGrpcRunning() {
     // cost.
     absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
     grpc_init();
-    grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   });
 }
@@ -60,7 +59,7 @@ struct Server::Port {
   int offset;
   int number = 0;
   grpc::AsyncGenericService service;
-  std::shared_ptr<grpc::Service> guest;
+  std::vector<std::shared_ptr<grpc::Service>> guests;
   std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues;
   std::unique_ptr<grpc::Server> server;
   std::vector<std::thread> threads;  // One for each queue.
@@ -70,45 +69,67 @@ struct Server::Port {
   int calls = 0;  // Guarded by mutex. Those that wait for a client count too.
 };
 
-// Owns itself from Await until it is done. It has one operation under way at a time, whose tag is
-// the call itself.
+// Owns itself from Await until it is done. It has one operation under way at a time, and all that
+// happens to it happens on its queue's thread.
 class Server::Call {
  public:
+  using Tag = std::function<void(bool)>;
+
   static void Await(Port& port, grpc::ServerCompletionQueue& queue) {
     auto* call = new Call(port, queue);
-    port.service.RequestCall(&call->context_, &call->rpc_, &queue, &queue, call);
+    call->context_.AsyncNotifyWhenDone(&call->on_over_);
+    port.service.RequestCall(&call->context_, &call->rpc_, &queue, &queue, &call->on_completed_);
   }
 
+ private:
+  enum class Operation { kAccept, kRead, kPause, kReply, kFinish, kNone };
+
+  Call(Port& port, grpc::ServerCompletionQueue& queue)
+      : port_(port), queue_(queue), counted_(port) {}
+
   void OnCompleted(bool ok) {
-    switch (operation_) {
+    switch (std::exchange(operation_, Operation::kNone)) {
       case Operation::kAccept:
         if (!ok) break;
+        is_over_ = false;
         Await(port_, queue_);
         Accept();
         return;
       case Operation::kRead:
         stream_ ? OnEvent(ok) : OnRequest(ok);
         return;
+      case Operation::kPause:
+        Reply(stream_->Resume());
+        return;
       case Operation::kReply:
         Read();  // Which fails in turn if the client is gone.
         return;
-      case Operation::kFinish:
+      default:
         break;
     }
-    delete this;
+    is_finished_ = true;
+    if (is_over_) delete this;
   }
 
- private:
-  enum class Operation { kAccept, kRead, kReply, kFinish };
-
-  Call(Port& port, grpc::ServerCompletionQueue& queue)
-      : port_(port), queue_(queue), counted_(port) {}
+  // No read is under way during a pause, so this alone tells that a paused trainer has gone.
+  void OnOver() {
+    is_over_ = true;
+    if (is_finished_) {
+      delete this;
+    } else if (stream_) {
+      stream_->StopPausing();
+    }
+  }
 
   Sender sender() const { return {.host = HostOf(context_.peer()), .port_offset = port_.offset}; }
 
   void Accept() {
     const std::string& method = context_.method();
-    if (method == kSendEvents) stream_.emplace(port_.backend, sender());
+    if (method == kSendEvents) {
+      stream_.emplace(port_.backend, sender(), [this] {
+        wake_.Set(&queue_, gpr_inf_past(GPR_CLOCK_MONOTONIC), &on_completed_);
+      });
+    }
     if (stream_ || method == kSendTracebacks || method == kSendSourceFiles) {
       Read();
     } else {
@@ -118,7 +139,12 @@ class Server::Call {
 
   void Read() {
     operation_ = Operation::kRead;
-    rpc_.Read(&message_, this);
+    rpc_.Read(&message_, &on_completed_);
+  }
+
+  void Reply(const std::string& reply) {
+    operation_ = Operation::kReply;
+    rpc_.Write(ToBuffer(reply), &on_completed_);
   }
 
   void OnEvent(bool received) {
@@ -128,9 +154,10 @@ class Server::Call {
     }
     const std::optional<std::string> reply = stream_->Receive(Message());
     ReleaseMessage();
-    if (reply) {
-      operation_ = Operation::kReply;
-      rpc_.Write(ToBuffer(*reply), this);
+    if (stream_->is_paused()) {
+      operation_ = Operation::kPause;
+    } else if (reply) {
+      Reply(*reply);
     } else {
       Read();
     }
@@ -150,12 +177,12 @@ class Server::Call {
       port_.backend.roster.Hold(sender(), *std::move(entries));
     }
     operation_ = Operation::kFinish;
-    rpc_.WriteAndFinish(ToBuffer(""), {}, grpc::Status::OK, this);
+    rpc_.WriteAndFinish(ToBuffer(""), {}, grpc::Status::OK, &on_completed_);
   }
 
   void Finish(const grpc::Status& status) {
     operation_ = Operation::kFinish;
-    rpc_.Finish(status, this);
+    rpc_.Finish(status, &on_completed_);
   }
 
   // Valid until ReleaseMessage.
@@ -199,14 +226,20 @@ class Server::Call {
   Counted counted_;
   grpc::GenericServerContext context_;
   grpc::GenericServerAsyncReaderWriter rpc_{&context_};
+  Tag on_completed_ = [this](bool ok) { OnCompleted(ok); };
+  Tag on_over_ = [this](bool) { OnOver(); };
+  grpc::Alarm wake_;
   Operation operation_ = Operation::kAccept;
+  bool is_finished_ = false;
+  bool is_over_ = true;  // For gRPC, which says nothing of a call that never began.
   grpc::ByteBuffer message_;
   std::vector<grpc::Slice> owners_;
   std::vector<Slice> slices_;
   std::optional<Stream> stream_;  // Nothing for the unary calls.
 };
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend backend, const Guest& guest,
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend backend,
+                                                      const MakeGuests& make_guests,
                                                       const std::vector<std::string>& addresses) {
   KeepGrpcRunning();
   // Half the cores are left to the store and the trainers. An idle thread only adds hand-offs.
@@ -228,18 +261,20 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend backend, const Gue
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                                kShortestPingMs);
     builder.RegisterAsyncGenericService(&port->service);
-    port->guest = guest.make();
-    builder.RegisterService(port->guest.get());
+    port->guests = make_guests();
+    for (const auto& guest : port->guests) builder.RegisterService(guest.get());
     for (size_t i = 0; i < threads; ++i) port->queues.push_back(builder.AddCompletionQueue());
     port->server = builder.BuildAndStart();
     if (!port->server) return absl::UnavailableError(fmt::format("cannot listen on {}", address));
-    port->server->GetHealthCheckService()->SetServingStatus(guest.name, true);
 
     for (const auto& queue : port->queues) {
       Call::Await(*port, *queue);
       port->threads.emplace_back([&queue = *queue] {
         void* tag = nullptr;
-        for (bool ok = false; queue.Next(&tag, &ok);) static_cast<Call*>(tag)->OnCompleted(ok);
+        for (bool ok = false; queue.Next(&tag, &ok);) {
+          // A copy, since the call may delete itself.
+          Call::Tag (*static_cast<Call::Tag*>(tag))(ok);
+        }
       });
     }
     server->ports_.push_back(std::move(port));
@@ -250,6 +285,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend backend, const Gue
 Server::Server() = default;
 
 Server::~Server() {
+  for (const auto& port : ports_) port->backend.debugger.Close();
   // Long enough for a short step to finish, and for what has arrived to be read.
   const auto deadline = std::chrono::system_clock::now() + std::chrono::milliseconds(500);
   for (const auto& port : ports_) port->server->Shutdown(deadline);

@@ -1,5 +1,4 @@
-// Serves tensorflow.EventListener on one port for each rank, with gRPC's health service and
-// reflection.
+// Serves tensorflow.EventListener on one port for each rank, with gRPC's reflection.
 #pragma once
 
 #include <functional>
@@ -24,19 +23,18 @@ inline constexpr const char* kSendSourceFiles = "/tensorflow.EventListener/SendS
 // does when its last user goes. After a write that filled a socket, that takes up to ten seconds.
 void KeepGrpcRunning();
 
-// Another service on the same ports, each of which needs an instance of its own.
-struct Guest {
-  std::string name;
-  std::function<std::shared_ptr<grpc::Service>()> make;
-};
+// Makes the other services of a port, since no two ports can share one.
+using MakeGuests = std::function<std::vector<std::shared_ptr<grpc::Service>>()>;
 
 class Server {
  public:
   // Each address is "host:port", and the port may be 0 for any.
-  static absl::StatusOr<std::unique_ptr<Server>> Start(Backend backend, const Guest& guest,
+  static absl::StatusOr<std::unique_ptr<Server>> Start(Backend backend,
+                                                       const MakeGuests& make_guests,
                                                        const std::vector<std::string>& addresses);
 
-  // Cancels the open streams, and waits until what they had sent is stored.
+  // Resumes paused trainers, cancels the open streams, and waits until what they had sent is
+  // stored.
   ~Server();
 
   int port(int offset) const;

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <future>
 #include <utility>
 
 #include "kernels/status_macros.h"
@@ -48,6 +49,7 @@ class Stream::OpenStep {
   }
 
   void Write(Record record) { writer_.Write(attempt_, std::move(record)); }
+  void MarkAsFiltered() { step_.filtered = true; }
 
  private:
   store::Writer& writer_;
@@ -56,17 +58,21 @@ class Stream::OpenStep {
   const std::shared_ptr<Ending> ending_;
 };
 
-Stream::Stream(Backend backend, Sender sender)
+Stream::Stream(Backend backend, Sender sender, std::function<void()> wake)
     : backend_(backend),
       sender_(std::move(sender)),
-      ending_(std::make_shared<Ending>(backend.writer)) {}
+      ending_(std::make_shared<Ending>(backend.writer)),
+      wake_(std::move(wake)) {}
 
 std::optional<std::string> Stream::Receive(SliceReader message) {
+  refusal_.clear();
   Event event;
-  if (const absl::Status status = ReadEvent(message, event); !status.ok()) {
+  const absl::Status status = ReadEvent(message, event);
+  sender_waits_ = event.kind == Event::Kind::kTensorChunk && SenderWaitsAfter(event);
+  if (!status.ok()) {
     Refuse(TensorName(event.node_name), status);
-    const bool sender_waits =
-        event.kind == Event::Kind::kGraphChunk || event.kind == Event::Kind::kMetadata;
+    const bool sender_waits = sender_waits_ || event.kind == Event::Kind::kGraphChunk ||
+                              event.kind == Event::Kind::kMetadata;
     return sender_waits ? std::optional<std::string>("") : std::nullopt;
   }
   switch (event.kind) {
@@ -82,7 +88,18 @@ std::optional<std::string> Stream::Receive(SliceReader message) {
                      "an event is neither a graph, nor a step's metadata, nor a tensor"));
       break;
   }
-  return std::nullopt;
+  return sender_waits_ && !pause_ ? std::optional<std::string>("") : std::nullopt;
+}
+
+std::string Stream::Resume() {
+  if (!std::exchange(pause_, std::nullopt)->before_the_run) return "";
+  TakePlan();
+  return SetGates();
+}
+
+void Stream::StopPausing() {
+  wake_ = nullptr;
+  if (pause_) backend_.debugger.Release(pause_->ticket);
 }
 
 void Stream::Close(std::function<void()> stored) {
@@ -114,10 +131,12 @@ std::optional<std::string> Stream::ReceiveGraphChunk(const Event& event) {
   const IncomingGraph::Progress progress = incoming_graph_.Add(event.payload);
   if (!progress.status.ok()) Refuse("", progress.status);
   if (!progress.sender_waits) return std::nullopt;
-  return GateReply(progress.gated, backend_.roster.options().watch);
+  return GateReply(progress.gated, [&](const std::string& tensor) {
+    return backend_.roster.options().watch.Matches(tensor) ? Gate::kOpen : Gate::kShut;
+  });
 }
 
-std::string Stream::ReceiveMetadata(const Event& event) {
+std::optional<std::string> Stream::ReceiveMetadata(const Event& event) {
   const absl::StatusOr<StepMetadata> metadata = ParseStepMetadata(ToString(event.payload));
   if (!metadata.ok()) {
     Refuse("", metadata.status());
@@ -130,7 +149,19 @@ std::string Stream::ReceiveMetadata(const Event& event) {
              .iteration = metadata->executor_step_index,
              .global_step = metadata->global_step},
             metadata->signature);
-  return SetGates();
+  OfferToPause({trainer_->attempt, step_});
+  return pause_ ? std::nullopt : std::optional(SetGates());
+}
+
+// TensorFlow ignores gates if the address has a path.
+bool Stream::SenderWaitsAfter(const Event& tensor_chunk) {
+  if (!plan_.armed || !graph_ || !sender_.path.empty() ||
+      !graph_->gates.contains(tensor_chunk.node_name) ||
+      !IsWanted(TensorName(tensor_chunk.node_name))) {
+    return false;
+  }
+  const absl::StatusOr<ChunkMetadata> metadata = ChunkMetadataOf(tensor_chunk);
+  return !metadata.ok() || metadata->index + 1 == metadata->chunks;
 }
 
 void Stream::ReceiveTensorChunk(const Event& event) {
@@ -199,6 +230,10 @@ Stream::Unfinished Stream::BeginTensor(const Event& event, const ChunkMetadata& 
   }
   if (tensor.ok()) {
     unfinished.tensor = *std::move(tensor);
+    // A trainer that pauses later in the step may want any value from before.
+    if ((plan_.armed && graph_) || plan_.Keeps(name)) {
+      unfinished.tensor->KeepIn(backend_.debugger.values());
+    }
   } else {
     Refuse(name, tensor.status());
   }
@@ -233,7 +268,32 @@ void Stream::FinishTensor(IncomingTensor tensor) {
   record.order = next_order_++;
   record.role = graph_ ? graph_->roles.Of(record) : Roles().Of(record);
   ++records_;
-  std::move(tensor).Finish([step = open_step_](Record whole) { step->Write(std::move(whole)); });
+  if (sender_waits_ || tensor.value()) {
+    StoreAndOfferToPause(std::move(tensor));
+  } else {
+    std::move(tensor).Finish([step = open_step_](Record whole) { step->Write(std::move(whole)); });
+  }
+}
+
+// The slow way, which waits for a GPU's pill.
+void Stream::StoreAndOfferToPause(IncomingTensor tensor) {
+  const std::shared_ptr<const debugger::Buffer> value = tensor.value();
+  const auto promise = std::make_shared<std::promise<Record>>();
+  std::move(tensor).Finish([promise](Record whole) { promise->set_value(std::move(whole)); });
+  backend_.engine.Flush();
+  const Record record = promise->get_future().get();
+  open_step_->Write(record);
+  // Kept first, so that whoever sees the pause finds the value. The pause itself holds on to it.
+  backend_.debugger.values().Keep(trainer_->attempt, record, value, plan_.Keeps(record.tensor));
+  if (sender_waits_) OfferToPause({trainer_->attempt, step_, record, value});
+}
+
+void Stream::OfferToPause(debugger::Stop stop) {
+  if (!wake_) return;
+  const bool before_the_run = !stop.tensor;
+  if (const auto ticket = backend_.debugger.Arrive(std::move(stop), wake_)) {
+    pause_ = {*ticket, before_the_run};
+  }
 }
 
 void Stream::BeginStep(Step step, const std::string& signature) {
@@ -265,8 +325,7 @@ void Stream::BeginStep(Step step, const std::string& signature) {
     const auto& added = trainer_->graphs[signature] =
         std::make_shared<KnownGraph>(Graph{number, signature, std::move(nodes)});
     backend_.writer.Write(trainer_->attempt, added->graph);
-    if (!std::exchange(trainer_->gates_open, true)) trainer_->graphs_with_gates_set.clear();
-    trainer_->graphs_with_gates_set.insert(number);
+    trainer_->gates.Update(number, {});  // As the reply to the graph has set them.
   }
   const auto known = trainer_->graphs.find(signature);
   graph_ = known != trainer_->graphs.end() ? known->second : nullptr;
@@ -276,6 +335,7 @@ void Stream::BeginStep(Step step, const std::string& signature) {
   if (IsSampled()) {
     open_step_ = std::make_shared<OpenStep>(backend_.writer, trainer_->attempt, step_, ending_);
   }
+  TakePlan();
   for (const Reject& reject : std::exchange(early_rejects_, {})) {
     Refuse(reject.tensor, absl::InvalidArgumentError(reject.reason));
   }
@@ -288,20 +348,25 @@ void Stream::EndStep() {
     WarnOnce(
         "a step sent no tensors, and its graph went to an earlier server, so its gates cannot be "
         "opened; restart the trainer, or serve that server's --logdir");
-  } else if (!sender_.path.empty() && graph_->has_gates()) {
+  } else if (!sender_.path.empty() && !graph_->gates.empty()) {
     WarnOnce(
         "a step sent no tensors, because TensorFlow ignores gates when the address has a path; "
         "drop the path, and use --run and --ranks");
   }
 }
 
+void Stream::TakePlan() {
+  plan_ = backend_.debugger.PlanFor(trainer_->attempt->rank);
+  if (open_step_ && plan_.has_unwatch()) open_step_->MarkAsFiltered();
+}
+
 std::string Stream::SetGates() {
-  if (!graph_) return "";
-  const bool open = IsSampled();
-  if (std::exchange(trainer_->gates_open, open) != open) trainer_->graphs_with_gates_set.clear();
-  if (!trainer_->graphs_with_gates_set.insert(graph_->graph.number).second) return "";
-  return GateReply(graph_->graph.nodes,
-                   open ? std::optional(backend_.roster.options().watch) : std::nullopt);
+  Gates::Setting setting{.sampled = IsSampled(), .armed = plan_.armed};
+  for (const debugger::Rule& rule : plan_.rules) setting.rules.push_back(rule.id);
+  if (!graph_ || !trainer_->gates.Update(graph_->graph.number, setting)) return "";
+  return GateReply(graph_->graph.nodes, [&](const std::string& tensor) {
+    return !IsWanted(tensor) ? Gate::kShut : plan_.armed ? Gate::kWaits : Gate::kOpen;
+  });
 }
 
 bool Stream::IsStepScalar(IncomingTensor& tensor) const {
@@ -311,16 +376,18 @@ bool Stream::IsStepScalar(IncomingTensor& tensor) const {
 
 // A client without gates sends everything, so the filters apply here too.
 bool Stream::IsWanted(const std::string& tensor) const {
-  return IsSampled() && backend_.roster.options().watch.Matches(tensor);
+  return IsSampled() && plan_.Watches(tensor, backend_.roster.options().watch.Matches(tensor));
 }
 
 void Stream::Refuse(std::string tensor, const absl::Status& reason) {
   Reject reject{.tensor = std::move(tensor), .reason = std::string(reason.message())};
+  refusal_ = reject.reason;
   if (trainer_ == nullptr) {
     early_rejects_.push_back(std::move(reject));
     return;
   }
   reject.step = step_.number;
+  if (backend_.roster.options().replays) reject.order = ++refusals_;
   WarnOnce(reject.tensor.empty()
                ? fmt::format("refused: {:?}", reject.reason)
                : fmt::format("{:?} gets no pill: {:?}", reject.tensor, reject.reason));

@@ -13,6 +13,7 @@
 
 #include "kernels/engine.h"
 #include "kernels/slice_reader.h"
+#include "service/debugger/debugger.h"
 #include "service/store/writer.h"
 #include "service/tfdbg/event.h"
 #include "service/tfdbg/graph.h"
@@ -27,17 +28,29 @@ struct Backend {
   Engine& engine;
   store::Writer& writer;
   Roster& roster;
+  debugger::Debugger& debugger;
 };
 
 // No input fails a stream, since that would fail the trainer's step: what cannot be used is stored
 // as a Reject. For one thread at a time.
 class Stream {
  public:
-  Stream(Backend backend, Sender sender);
+  // `wake` is called, on any thread, when a pause is over. Without it the stream never pauses.
+  Stream(Backend backend, Sender sender, std::function<void()> wake = nullptr);
 
-  // Returns a serialized EventReply exactly when the client waits for one. The message is not
-  // needed afterwards.
+  // Returns a serialized EventReply exactly when the client waits for one, unless that makes the
+  // stream pause. The message is not needed afterwards.
   std::optional<std::string> Receive(SliceReader message);
+
+  // A paused stream takes no message. After `wake`, Resume gives the reply that was held back.
+  bool is_paused() const { return pause_.has_value(); }
+  std::string Resume();
+
+  // For a client that is gone. If the stream is paused, it wakes.
+  void StopPausing();
+
+  // Why the last message got no record. Empty if it was not refused.
+  const std::string& refusal() const { return refusal_; }
 
   // Ends the stream, however it came to an end. Calls `stored`, on any thread, once all its records
   // are committed. The stream may be destroyed from then on.
@@ -57,16 +70,25 @@ class Stream {
     std::optional<IncomingTensor> tensor;  // Nothing if it is unwanted or was refused.
   };
 
+  struct Pause {
+    debugger::Debugger::Ticket ticket;
+    bool before_the_run;
+  };
+
   std::optional<std::string> ReceiveGraphChunk(const Event& event);
-  std::string ReceiveMetadata(const Event& event);
+  std::optional<std::string> ReceiveMetadata(const Event& event);
   void ReceiveTensorChunk(const Event& event);
+  bool SenderWaitsAfter(const Event& tensor_chunk);
   absl::StatusOr<ChunkMetadata> ChunkMetadataOf(const Event& event);
   Unfinished BeginTensor(const Event& event, const ChunkMetadata& metadata);
   void AddChunk(Unfinished& unfinished, const Event& event);
   void FinishTensor(IncomingTensor tensor);
+  void StoreAndOfferToPause(IncomingTensor tensor);
+  void OfferToPause(debugger::Stop stop);
 
   void BeginStep(Step step, const std::string& signature);
   void EndStep();
+  void TakePlan();
   std::string SetGates();
   bool IsSampled() const { return step_.iteration % backend_.roster.options().every == 0; }
   bool IsStepScalar(IncomingTensor& tensor) const;
@@ -78,6 +100,12 @@ class Stream {
   const Backend backend_;
   Sender sender_;
   std::shared_ptr<Ending> ending_;
+  std::function<void()> wake_;
+  debugger::Plan plan_;        // Of the step.
+  bool sender_waits_ = false;  // After the tensor chunk in hand.
+  std::optional<Pause> pause_;
+  std::string refusal_;
+  int64_t refusals_ = 0;
 
   Trainer* trainer_ = nullptr;  // From the first step on.
   std::shared_ptr<const KnownGraph> graph_;

@@ -125,6 +125,10 @@ absl::StatusOr<IncomingTensor> IncomingTensor::Begin(Engine& engine, const Event
   return tensor;
 }
 
+void IncomingTensor::KeepIn(debugger::Values& values) {
+  if (reduction_) value_ = values.Reserve(record_.tensor, expected_bytes_);
+}
+
 absl::Status IncomingTensor::Add(const Event& chunk) {
   if (chunk.dtype != data_type_ || chunk.shape != record_.shape) {
     return Malformed("its chunks differ in dtype or shape");
@@ -139,6 +143,7 @@ absl::Status IncomingTensor::Add(const Event& chunk) {
   }
   if (keeps_bytes_) bytes_ += ToString(chunk.payload);
   if (reduction_) reduction_->Add(chunk.payload);
+  if (value_) value_->Append(chunk.payload);
   return absl::OkStatus();
 }
 

@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/engine.h"
+#include "service/debugger/values.h"
 #include "service/store/record.h"
 #include "service/tfdbg/event.h"
 
@@ -22,6 +23,10 @@ class IncomingTensor {
   // Checks what the first chunk says of the whole. Its bytes are left for Add.
   static absl::StatusOr<IncomingTensor> Begin(Engine& engine, const Event& first,
                                               std::string device);
+
+  // Has its elements copied into `values`, if it brings any and there is room.
+  void KeepIn(debugger::Values& values);
+  const std::shared_ptr<debugger::Buffer>& value() const { return value_; }
 
   // Reduces a chunk, which is not needed afterwards.
   absl::Status Add(const Event& chunk);
@@ -53,6 +58,7 @@ class IncomingTensor {
   std::optional<Reduction> reduction_;
   bool keeps_bytes_ = false;  // For the few small tensors whose values we read.
   std::string bytes_;
+  std::shared_ptr<debugger::Buffer> value_;
 };
 
 }  // namespace healthpill::tfdbg

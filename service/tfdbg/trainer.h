@@ -5,25 +5,24 @@
 #include <limits>
 #include <map>
 #include <memory>
-#include <optional>
 #include <set>
 #include <string>
-#include <vector>
+#include <unordered_set>
 
-#include "service/store/name_pattern.h"
 #include "service/store/record.h"
+#include "service/tfdbg/gates.h"
 #include "service/tfdbg/roles.h"
 
 namespace healthpill::tfdbg {
 
 // TensorFlow sends a graph only the first time that it runs it.
 struct KnownGraph {
-  explicit KnownGraph(Graph stored) : graph(std::move(stored)), roles(Dataflow(graph)) {}
-
-  bool has_gates() const;
+  explicit KnownGraph(Graph stored)
+      : graph(std::move(stored)), roles(Dataflow(graph)), gates(GateKeys(graph.nodes)) {}
 
   Graph graph;
   Roles roles;
+  std::unordered_set<std::string> gates;
 };
 
 // Belongs to the one stream that has claimed it from the Roster.
@@ -32,15 +31,9 @@ struct Trainer {
   int64_t last_step = std::numeric_limits<int64_t>::min();
   std::map<std::string, std::shared_ptr<const KnownGraph>> graphs;  // By signature.
 
-  // Gates live in the client, and graphs share them. These graphs' gates are known to be as
-  // `gates_open` says; the others' may be either way.
-  bool gates_open = true;
-  std::set<int64_t> graphs_with_gates_set;
+  Gates gates;
 
   std::set<std::string> warnings;  // Those logged, so that each is logged once.
 };
-
-// A serialized EventReply that opens the gates of the tensors in `open`, and shuts all others.
-std::string GateReply(const std::vector<Node>& nodes, const std::optional<NamePattern>& open);
 
 }  // namespace healthpill::tfdbg

@@ -1,20 +1,21 @@
 import json
+import os
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
-HEALTHPILL = Path(__file__).parents[2] / "build/bin/healthpill"
+HEALTHPILL = os.environ.get("HEALTHPILL") or Path(__file__).parents[2] / "build/bin/healthpill"
 
 
 class Server:
     """A real `healthpill serve` process on loopback."""
 
-    def __init__(self, logdir, flags, port):
+    def __init__(self, logdir, flags=(), port=0, port_flag="--debugger_port"):
         self.logdir = logdir
         self._log = logdir.parent / "server.log"
-        ports = ["--port", "0", "--debugger_port", str(port)]
+        ports = ["--port", "0", port_flag, str(port)]
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
                 [HEALTHPILL, "serve", "--logdir", logdir, *ports, *flags],
@@ -29,6 +30,7 @@ class Server:
             self.banner += line
         self.addresses = re.findall(r"grpc://(\S+)", self.banner)
         self.address = self.addresses[0]
+        self.url = re.search(r"(http://\S+)/\n", self.banner)[1]
         self.port = int(self.address.rpartition(":")[2])
 
     def log(self):
@@ -47,6 +49,17 @@ class Server:
     def diagnose(self, *flags):
         return json.loads(self.command("diagnose", "--format", "json", *flags).stdout)
 
+    def debug(self, *arguments):
+        """Runs `healthpill debug`, and returns what it prints."""
+        command = [HEALTHPILL, "debug", *arguments, "--server", self.url]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def paused(self, *flags):
+        """Waits until a trainer is."""
+        return json.loads(self.debug("wait", "--format", "json", *flags))["paused"]
+
     def kill(self):
         self.process.kill()
         self.process.communicate()
@@ -57,8 +70,8 @@ def serve(tmp_path):
     """Starts servers, all on one store."""
     servers = []
 
-    def start(*flags, port=0):
-        servers.append(Server(tmp_path / "logs", flags, port))
+    def start(*flags, **port):
+        servers.append(Server(tmp_path / "logs", flags, **port))
         return servers[-1]
 
     yield start

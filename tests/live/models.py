@@ -25,8 +25,8 @@ class Classifier:
     def _weight(self, name, shape):
         return tf.Variable(0.3 * self._random.randn(*shape).astype("f4"), name=name)
 
-    def session(self):
-        session = tf.Session(graph=self.graph)
+    def session(self, config=None):
+        session = tf.Session(graph=self.graph, config=config)
         session.run(self.initializer)
         return session
 

@@ -184,6 +184,8 @@ def test_the_banner_names_working_addresses_on_loopback(serve):
     assert server.address.startswith("127.0.0.1:")
     assert f'TensorBoardDebugWrapperSession(sess, "{server.address}")' in server.banner
     url = next(word for word in server.banner.split() if word.startswith("http://127.0.0.1:"))
-    assert url.endswith("/a.b/healthz")
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+    assert url.endswith("/a.b/")
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        url + "healthz"
+    ) as response:
         assert response.read() == b"ok\n"

@@ -6,7 +6,7 @@ target_link_libraries(sandbox PUBLIC healthpill_store GTest::gtest PRIVATE spdlo
 
 healthpill_test(service_test
   analysis/diagnosis_test.cc analysis/planted_fault_test.cc analysis/story.cc analysis/warnings_test.cc
-  native/stream_test.cc store/store_test.cc tfdbg/harness.cc tfdbg/roster_test.cc tfdbg/stream_test.cc
+  debugger/debugger_test.cc native/stream_test.cc store/store_test.cc tfdbg/harness.cc tfdbg/roster_test.cc tfdbg/stream_test.cc
   LABEL service LIBRARIES healthpill_analysis healthpill_native healthpill_proto healthpill_tfdbg sandbox)
 
 set(captures ${PROJECT_SOURCE_DIR}/tests/data/captures)

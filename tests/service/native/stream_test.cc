@@ -46,13 +46,14 @@ class NativeStreamTest : public testing::Test {
     register_.emplace(run, sandbox_.Reader().Attempts().value(), *writer_);
   }
 
-  Stream Open() { return Stream({*engine_, *writer_, *register_}); }
+  Stream Open() { return Stream({*engine_, *writer_, *register_, debugger_}); }
   v1::Acknowledgement Send(const std::string& text) { return Open().Receive(Batch(text)).value(); }
 
   Sandbox sandbox_;
   std::unique_ptr<store::Writer> writer_;
   std::unique_ptr<Engine> engine_ = Engine::Create({.device = Device::kCpu}).value();
   std::optional<Register> register_;
+  debugger::Debugger debugger_{{}};
 };
 
 TEST_F(NativeStreamTest, ABatchIsStoredOnceHoweverOftenItIsSent) {

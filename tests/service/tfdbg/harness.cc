@@ -33,7 +33,6 @@ Messages GraphMessages(const std::vector<Node>& nodes, int chunks) {
     add("__copy_" + node.name + "_0", "Copy")->add_input(node.name);
     tensorflow::NodeDef* watch = add("__dbg_" + node.name + ":0_0_DebugIdentity", "DebugIdentity");
     attribute(watch, "tensor_name")->set_s(node.name + ":0");
-    attribute(watch, "gated_grpc")->set_b(true);
   }
   const std::string bytes = graph.SerializeAsString();
   const size_t size = bytes.size() / chunks + 1;

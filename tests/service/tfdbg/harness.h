@@ -39,7 +39,9 @@ class StreamHarness : public testing::Test {
   // As if the server were stopped and started on the same folder.
   void Restart(const Options& options);
 
-  Stream Open(const Sender& sender = {"host"}) { return {{*engine_, *writer_, *roster_}, sender}; }
+  Stream Open(const Sender& sender = {"host"}) {
+    return {{*engine_, *writer_, *roster_, debugger_}, sender};
+  }
 
   // The message arrives in slices of a few bytes.
   static std::optional<std::string> Send(Stream& stream, const std::string& message);
@@ -52,6 +54,7 @@ class StreamHarness : public testing::Test {
   std::unique_ptr<store::Writer> writer_;
   std::unique_ptr<Engine> engine_ = Engine::Create({.device = Device::kCpu}).value();
   std::unique_ptr<Roster> roster_;
+  debugger::Debugger debugger_{{}};
 };
 
 }  // namespace healthpill::tfdbg

@@ -1,13 +1,10 @@
+#include "service/analysis/json.h"
+
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "service/cli/report.h"
-#include "service/cli/rows.h"
-
-namespace healthpill::cli {
+namespace healthpill::analysis {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 template <class T, class Convert>
 Json List(const std::vector<T>& items, Convert convert) {
@@ -18,14 +15,16 @@ Json List(const std::vector<T>& items, Convert convert) {
 
 Json TextOrNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
-Json Sighting(const Record& record) { return {{"tensor", record.tensor}, {"step", record.step}}; }
+Json Sighting(const Record& record) {
+  return {{"tensor", record.tensor}, {"role", Name(record.role)}, {"step", record.step}};
+}
 
 Json WithShape(const Record& record) {
   return {{"tensor", record.tensor}, {"shape", record.shape ? Json(*record.shape) : Json()}};
 }
 
 // A row of `pills`, with more fields.
-Json OriginJson(const analysis::Origin& origin) {
+Json OriginJson(const Origin& origin) {
   Json json = ToJson(origin.attempt, origin.step, origin.record);
   json["op"] = TextOrNull(origin.op);
   json["why"] = TextOrNull(origin.why);
@@ -35,7 +34,7 @@ Json OriginJson(const analysis::Origin& origin) {
                       {"line", origin.source->line},
                       {"text", TextOrNull(origin.source->text)}};
   }
-  json["inputs"] = List(origin.inputs, [&](const analysis::Input& input) {
+  json["inputs"] = List(origin.inputs, [&](const Input& input) {
     return input.record ? ToJson(origin.attempt, origin.step, *input.record)
                         : Json{{"tensor", input.tensor}};
   });
@@ -44,13 +43,11 @@ Json OriginJson(const analysis::Origin& origin) {
   return json;
 }
 
-Json UnfinishedJson(const analysis::UnfinishedStep& step) {
-  const auto stuck = [](const analysis::StuckOp& op) -> Json {
-    return {{"node", op.node},
-            {"op", op.op},
-            {"inputs", List(op.inputs, [](const analysis::Input& input) {
-               return WithShape(*input.record);
-             })}};
+Json UnfinishedJson(const UnfinishedStep& step) {
+  const auto stuck = [](const StuckOp& op) -> Json {
+    return {{"node", op.node}, {"op", op.op}, {"inputs", List(op.inputs, [](const Input& input) {
+                                                 return WithShape(*input.record);
+                                               })}};
   };
   return {{"rank", step.rank},
           {"step", step.step},
@@ -60,20 +57,25 @@ Json UnfinishedJson(const analysis::UnfinishedStep& step) {
 
 }  // namespace
 
-std::string JsonReport(const analysis::Diagnosis& diagnosis) {
+Json ToJson(const Diagnosis& diagnosis) {
   constexpr std::array kVerdicts = {"healthy", "nonfinite", "no_data"};
   Json json = {{"verdict", kVerdicts.at(static_cast<size_t>(diagnosis.verdict))},
-               {"run", TextOrNull(diagnosis.run)}};
+               {"run", TextOrNull(diagnosis.run)},
+               {"ranks", diagnosis.ranks},
+               {"steps", diagnosis.steps},
+               {"records", diagnosis.records},
+               {"rejects", diagnosis.rejects}};
   if (diagnosis.origin) {
     json["origin"] = OriginJson(*diagnosis.origin);
+    json["reached"] = diagnosis.reached ? Sighting(*diagnosis.reached) : Json();
     json["other_origins"] = List(diagnosis.other_origins, OriginJson);
-    json["spread"] = List(diagnosis.spread, [](const analysis::Spread& spread) -> Json {
+    json["spread"] = List(diagnosis.spread, [](const Spread& spread) -> Json {
       return {{"rank", spread.rank},
               {"step", spread.step},
               {"weights", List(spread.weights, Sighting)}};
     });
   }
-  json["warnings"] = List(diagnosis.warnings, [](const analysis::Warning& warning) -> Json {
+  json["warnings"] = List(diagnosis.warnings, [](const Warning& warning) -> Json {
     return {{"kind", warning.kind},    {"rank", warning.rank},
             {"step", warning.step},    {"tensor", TextOrNull(warning.tensor)},
             {"message", warning.what}, {"others", warning.others}};
@@ -83,14 +85,14 @@ std::string JsonReport(const analysis::Diagnosis& diagnosis) {
   json["skipped_steps"] = diagnosis.skipped_steps;
   json["dropped"] = {{"steps", diagnosis.drops.steps}, {"records", diagnosis.drops.records}};
   json["failed_attempts"] =
-      List(diagnosis.failed_attempts, [](const analysis::FailedAttempt& failed) -> Json {
+      List(diagnosis.failed_attempts, [](const FailedAttempt& failed) -> Json {
         return {{"rank", failed.attempt.rank},
                 {"attempt", failed.attempt.number},
                 {"step", failed.origin.step},
                 {"tensor", failed.origin.tensor}};
       });
   json["unfinished"] = List(diagnosis.unfinished, UnfinishedJson);
-  return Dump(json);
+  return json;
 }
 
-}  // namespace healthpill::cli
+}  // namespace healthpill::analysis

@@ -1,7 +1,8 @@
-// Serves healthpill.v1.Collector.
+// Serves healthpill.v1.Collector, and gRPC's health service.
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "service/native/backend.h"
 
@@ -11,9 +12,7 @@ class Service;
 
 namespace healthpill::native {
 
-inline constexpr const char* kServiceName = "healthpill.v1.Collector";
-
 // Each open stream, and so each trainer, takes a thread.
-std::shared_ptr<grpc::Service> MakeCollector(Backend backend);
+std::vector<std::shared_ptr<grpc::Service>> MakeServices(Backend backend);
 
 }  // namespace healthpill::native

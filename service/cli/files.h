@@ -1,0 +1,14 @@
+// Whole files, with errors that name them.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace healthpill::cli {
+
+absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path);
+absl::Status WriteFile(const std::filesystem::path& path, const std::string& bytes);
+
+}  // namespace healthpill::cli

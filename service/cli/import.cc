@@ -1,0 +1,106 @@
+#include "service/cli/import.h"
+
+#include <fmt/ostream.h>
+#include <spdlog/spdlog.h>
+
+#include "kernels/status_macros.h"
+#include "service/cli/text.h"
+#include "service/tfdbg/events_file.h"
+#include "service/tfdbg/importer.h"
+
+namespace healthpill::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// On the notes, where a bar is drawn only for a person.
+class Progress {
+ public:
+  Progress(const tfdbg::Dumps& dumps, Terminal terminal) : terminal_(terminal) {
+    for (const tfdbg::DumpFolder& folder : dumps.folders) {
+      for (const tfdbg::DumpFile& file : folder.files) all_bytes_ += file.bytes + 1;
+    }
+  }
+
+  void Advance(const tfdbg::DumpFile& file, const std::string& fault) {
+    if (!fault.empty()) Skip(file.path, fault);
+    whole_files_ += fault.empty() ? 1 : 0;
+    bytes_ += file.bytes + 1;
+    const int percent = static_cast<int>(100 * bytes_ / all_bytes_);
+    if (std::exchange(percent_, percent) == percent || !terminal_.interactive) return;
+    terminal_.notes << fmt::format("\r[{:<50}] {:3}%", std::string(percent / 2, '#'), percent)
+                    << std::flush;
+  }
+
+  void Skip(const fs::path& path, const std::string& fault) {
+    EraseBar();
+    fmt::print(terminal_.notes, "skipped {}: {}\n", ShellWord(path.string()), Printable(fault));
+    ++skipped_;
+  }
+
+  void EraseBar() {
+    if (std::exchange(percent_, -1) >= 0 && terminal_.interactive) terminal_.notes << "\r\x1b[K";
+  }
+
+  int64_t whole_files() const { return whole_files_; }
+  int64_t skipped() const { return skipped_; }
+
+ private:
+  Terminal terminal_;
+  uintmax_t all_bytes_ = 0;
+  uintmax_t bytes_ = 0;
+  int percent_ = -1;
+  int64_t whole_files_ = 0;
+  int64_t skipped_ = 0;
+};
+
+// The source's own name or --run, and then the way down from it, which may end in "rank3".
+std::string RunPath(const ImportOptions& options, const fs::path& source,
+                    const tfdbg::DumpFolder& dump) {
+  const auto home = [](const fs::path& path) {
+    return path.filename() == tfdbg::kEventsFolder ? path.parent_path() : path;
+  };
+  const fs::path top = home(fs::is_directory(source) ? source : source.parent_path());
+  const fs::path below = home(dump.path).lexically_relative(top);
+  const fs::path name = options.run.empty() ? top.filename() : fs::path(options.run);
+  return below.string().starts_with('.') ? name : name / below;
+}
+
+}  // namespace
+
+absl::StatusOr<int> ImportDumps(const ImportOptions& options, Terminal terminal) {
+  spdlog::set_level(spdlog::level::err);  // Refusals are told here, with their files.
+  fs::path source = fs::weakly_canonical(fs::absolute(options.source));
+  if (!source.has_filename()) source = source.parent_path();
+  HP_ASSIGN_OR_RETURN(const tfdbg::Dumps dumps, tfdbg::FindDumps(source));
+  if (dumps.folders.empty()) {
+    return absl::NotFoundError(fmt::format(
+        "{:?} has neither TensorFlow's dumps nor events.debugger.* files", source.string()));
+  }
+  HP_ASSIGN_OR_RETURN(const auto engine, Engine::Create(options.engine));
+  HP_ASSIGN_OR_RETURN(const auto writer, store::Writer::Open(options.logdir));
+  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(options.logdir));
+  const tfdbg::Options replaying{.run = "dump",
+                                 .replays = true};  // That name is for a folder like "rank3".
+  HP_ASSIGN_OR_RETURN(const auto roster,
+                      tfdbg::Roster::Create(replaying, std::move(reader), *writer));
+  debugger::Debugger debugger({});
+
+  Progress progress(dumps, terminal);
+  for (const fs::path& path : dumps.foreign)
+    progress.Skip(path, "it is no file of TensorFlow's debugger");
+  for (const tfdbg::DumpFolder& dump : dumps.folders) {
+    tfdbg::Import(dump, RunPath(options, source, dump), {*engine, *writer, *roster, debugger},
+                  std::bind_front(&Progress::Advance, &progress));
+  }
+  progress.EraseBar();
+  if (writer->losses() > 0)
+    return absl::DataLossError("the store could not write; import again when it can");
+  fmt::print(terminal.out, "Read {}{}. Next: healthpill diagnose --logdir {}\n",
+             Counted(progress.whole_files(), "file"),
+             progress.skipped() > 0 ? fmt::format(", and skipped {}", progress.skipped()) : "",
+             ShellWord(options.logdir.string()));
+  return progress.skipped() > 0 ? 1 : 0;
+}
+
+}  // namespace healthpill::cli

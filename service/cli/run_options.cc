@@ -1,0 +1,30 @@
+#include "service/cli/run_options.h"
+
+#include <fmt/format.h>
+
+#include "kernels/status_macros.h"
+#include "service/cli/address.h"
+#include "service/cli/files.h"
+#include "service/tfdbg/run_options.h"
+
+namespace healthpill::cli {
+
+absl::Status WriteRunOptions(const RunOptionsOptions& options, Terminal terminal) {
+  if (options.output.empty() && terminal.out_is_screen) {
+    return absl::InvalidArgumentError(
+        "the options are binary; give --output FILE, or redirect them");
+  }
+  HP_ASSIGN_OR_RETURN(const Url url, ParseUrl(options.address, kDebuggerPort));
+  HP_ASSIGN_OR_RETURN(const std::string graph, ReadFile(options.graph));
+  const absl::StatusOr<std::string> bytes = tfdbg::MakeRunOptions(
+      graph, "grpc://" + HostAndPort(url.host, url.port) + url.path, options.watch);
+  if (!bytes.ok()) {
+    return absl::InvalidArgumentError(
+        fmt::format("{:?}: {}", options.graph.string(), std::string(bytes.status().message())));
+  }
+  if (!options.output.empty()) return WriteFile(options.output, *bytes);
+  terminal.out << *bytes;
+  return absl::OkStatus();
+}
+
+}  // namespace healthpill::cli

@@ -1,0 +1,26 @@
+#include "service/web/diagnoses.h"
+
+#include <algorithm>
+
+#include "kernels/status_macros.h"
+
+namespace healthpill::web {
+
+absl::StatusOr<std::shared_ptr<const analysis::Diagnosis>> Diagnoses::Of(
+    store::Reader& reader, const std::vector<store::StoredAttempt>& attempts) {
+  constexpr int kRestPerWork = 9;
+  const int64_t last_write_us =
+      std::ranges::max_element(attempts, {}, &store::StoredAttempt::last_write_us)->last_write_us;
+  const std::scoped_lock lock(mutex_);
+  Kept& kept = kept_[attempts[0].run];
+  const Clock::time_point start = Clock::now();
+  if (!kept.diagnosis || (kept.last_write_us != last_write_us && start >= kept.good_until)) {
+    HP_ASSIGN_OR_RETURN(analysis::Diagnosis fresh, analysis::Diagnose(reader, attempts));
+    const Clock::time_point end = Clock::now();
+    kept = {std::make_shared<analysis::Diagnosis>(std::move(fresh)), last_write_us,
+            end + kRestPerWork * (end - start)};
+  }
+  return kept.diagnosis;
+}
+
+}  // namespace healthpill::web

@@ -1,0 +1,37 @@
+// Keeps each run's diagnosis, so that pages that poll take a tenth of a core at most.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "service/analysis/diagnosis.h"
+
+namespace healthpill::web {
+
+// Thread-safe.
+class Diagnoses {
+ public:
+  // `attempts` are all those of one run.
+  absl::StatusOr<std::shared_ptr<const analysis::Diagnosis>> Of(
+      store::Reader& reader, const std::vector<store::StoredAttempt>& attempts);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Kept {
+    std::shared_ptr<const analysis::Diagnosis> diagnosis;
+    int64_t last_write_us = 0;
+    Clock::time_point good_until;
+  };
+
+  std::mutex mutex_;
+  std::map<std::string, Kept> kept_;  // Guarded by mutex_. By run.
+};
+
+}  // namespace healthpill::web

@@ -1,0 +1,297 @@
+#include "service/web/page.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "absl/strings/str_split.h"
+#include "kernels/status_macros.h"
+#include "service/analysis/json.h"
+#include "service/analysis/tensor.h"
+#include "service/web/diagnoses.h"
+#include "service/web/files.h"
+#include "service/web/map.h"
+
+namespace healthpill::web {
+namespace {
+
+using http::Request;
+using http::Response;
+using Attempts = std::vector<store::StoredAttempt>;
+
+constexpr int64_t kDefaultColumns = 200;
+constexpr int64_t kMostColumns = 2000;
+constexpr size_t kMostCells = 1 << 20;
+constexpr size_t kMostIds = 1 << 18;
+constexpr size_t kMostNeighbours = 64;
+constexpr size_t kMostSightings = 64;
+constexpr int64_t kLinesAround = 6;
+
+// With a charset, cpp-httplib leaves JSON uncompressed. A browser would get Brotli at its highest
+// level, which takes seconds for a large run's tensors.
+Response Uncompressed(const Json& json) { return {"application/json; charset=utf-8", Dump(json)}; }
+
+// What a request is about.
+struct Subject {
+  store::Reader& reader;
+  Attempts ranks;  // The run's latest attempts.
+  store::StoredAttempt rank;
+  std::shared_ptr<const analysis::Diagnosis> diagnosis;
+  Span span;
+};
+
+absl::StatusOr<Subject> SubjectOf(const Request& request, store::Reader& reader,
+                                  Diagnoses& diagnoses) {
+  HP_ASSIGN_OR_RETURN(Attempts attempts, reader.Attempts());
+  if (attempts.empty()) return absl::NotFoundError("no trainer has sent anything yet");
+  const std::string run = request.Text("run").value_or(
+      std::ranges::max_element(attempts, {}, &store::StoredAttempt::last_write_us)->run);
+  std::erase_if(attempts, [&](const Attempt& attempt) { return attempt.run != run; });
+  if (attempts.empty()) return absl::NotFoundError(fmt::format("there is no run {:?}", run));
+  Subject subject{reader, analysis::LatestAttempts(attempts)};
+  HP_ASSIGN_OR_RETURN(subject.diagnosis, diagnoses.Of(reader, attempts));
+
+  HP_ASSIGN_OR_RETURN(const std::optional<int64_t> rank, request.Integer("rank"));
+  const std::optional<analysis::Origin>& origin = subject.diagnosis->origin;
+  const auto chosen = std::ranges::find(
+      subject.ranks, rank.value_or(origin ? origin->attempt.rank : -1), &Attempt::rank);
+  if (chosen == subject.ranks.end() && rank)
+    return absl::NotFoundError(fmt::format("there is no rank {}", *rank));
+  subject.rank = chosen != subject.ranks.end() ? *chosen : subject.ranks[0];
+
+  HP_ASSIGN_OR_RETURN(const std::optional<int64_t> first, request.Integer("first"));
+  HP_ASSIGN_OR_RETURN(const std::optional<int64_t> last, request.Integer("last"));
+  HP_ASSIGN_OR_RETURN(const std::optional<int64_t> columns, request.Integer("columns"));
+  store::Interval& steps = subject.span.steps;
+  steps = {first.value_or(steps.first), last.value_or(steps.last)};
+  subject.span.columns = std::clamp<int64_t>(columns.value_or(kDefaultColumns), 1, kMostColumns);
+  return subject;
+}
+
+absl::StatusOr<Response> Overview(const std::filesystem::path& logdir,
+                                  const std::optional<std::string>& address) {
+  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(logdir));
+  HP_ASSIGN_OR_RETURN(const Attempts attempts, reader.Attempts());
+  std::map<std::string, Attempts> by_name;
+  for (const store::StoredAttempt& attempt : attempts) by_name[attempt.run].push_back(attempt);
+  std::multimap<int64_t, Json, std::greater<>> by_time;
+  for (const auto& [name, of_run] : by_name) {
+    const int64_t time =
+        std::ranges::max_element(of_run, {}, &store::StoredAttempt::last_write_us)->last_write_us;
+    Json ranks = Json::array();
+    for (const Attempt& attempt : analysis::LatestAttempts(of_run)) ranks.push_back(attempt.rank);
+    by_time.emplace(
+        time,
+        Json{{"name", name}, {"last_write", static_cast<double>(time) / 1e6}, {"ranks", ranks}});
+  }
+  Json runs = Json::array();
+  for (auto& [time, run] : by_time) runs.push_back(std::move(run));
+  return http::JsonResponse({{"address", address ? Json(*address) : Json()},
+                             {"logdir", logdir.string()},
+                             {"runs", runs}});
+}
+
+absl::StatusOr<Json> Diagnosis(const Request&, const Subject& subject) {
+  return ToJson(*subject.diagnosis);
+}
+
+absl::StatusOr<Json> Tensors(const Request&, const Subject& subject) {
+  HP_ASSIGN_OR_RETURN(const std::vector<store::StoredStep> steps,
+                      subject.reader.Steps(subject.rank));
+  HP_ASSIGN_OR_RETURN(const std::vector<int64_t> ids,
+                      TensorsInOrder(subject.reader, subject.rank, steps, *subject.diagnosis));
+  Json tensors = Json::array();
+  for (const int64_t id : ids) {
+    HP_ASSIGN_OR_RETURN(const Record tensor, subject.reader.Tensor(id));
+    tensors.push_back({{"id", id},
+                       {"name", tensor.tensor},
+                       {"role", Name(tensor.role)},
+                       {"dtype", tensor.dtype ? Json(Name(*tensor.dtype)) : Json()},
+                       {"device", tensor.device}});
+  }
+  return Json{{"rank", subject.rank.rank},
+              {"first", steps.empty() ? Json() : Json(steps.front().number)},
+              {"last", steps.empty() ? Json() : Json(steps.back().number)},
+              {"tensors", std::move(tensors)}};
+}
+
+Json MapJson(const Map& map) {
+  Json columns = Json::array();
+  for (const Column& column : map.columns) {
+    columns.push_back({{"first", column.steps.first},
+                       {"last", column.steps.last},
+                       {"harmful", column.harmful},
+                       {"skipped", column.skipped}});
+  }
+  Json rows = Json::array();
+  for (const std::vector<Cell>& cells : map.rows) {
+    Json magnitude = Json::array();
+    Json harmful = Json::array();
+    Json expected = Json::array();
+    for (const Cell& cell : cells) {
+      magnitude.push_back(cell.magnitude ? Json(*cell.magnitude) : Json());
+      harmful.push_back(cell.harmful);
+      expected.push_back(cell.expected);
+    }
+    rows.push_back({{"magnitude", std::move(magnitude)},
+                    {"harmful", std::move(harmful)},
+                    {"expected", std::move(expected)}});
+  }
+  return {{"columns", std::move(columns)}, {"rows", std::move(rows)}};
+}
+
+absl::StatusOr<Json> TensorMap(const Request& request, const Subject& subject) {
+  std::vector<std::vector<int64_t>> rows;
+  try {
+    Json::parse(request.body).get_to(rows);
+  } catch (const Json::exception&) {
+    return absl::InvalidArgumentError("the body must be a JSON list of lists of ids");
+  }
+  size_t ids = 0;
+  for (const std::vector<int64_t>& row : rows) ids += row.size();
+  if (rows.size() * subject.span.columns > kMostCells || ids > kMostIds) {
+    return absl::InvalidArgumentError(
+        fmt::format("a map may have up to {} cells and {} ids", kMostCells, kMostIds));
+  }
+  HP_ASSIGN_OR_RETURN(const Map map, MapTensors(subject.reader, subject.rank, *subject.diagnosis,
+                                                subject.span, rows));
+  return MapJson(map);
+}
+
+absl::StatusOr<Json> RankMap(const Request&, const Subject& subject) {
+  HP_ASSIGN_OR_RETURN(const Map map,
+                      MapRanks(subject.reader, subject.ranks, *subject.diagnosis, subject.span));
+  Json json = MapJson(map);
+  for (size_t i = 0; i < subject.ranks.size(); ++i) json["rows"][i]["rank"] = subject.ranks[i].rank;
+  return json;
+}
+
+absl::StatusOr<Json> Excerpt(const Subject& subject,
+                             const std::optional<analysis::SourceLine>& source) {
+  if (!source) return Json();
+  HP_ASSIGN_OR_RETURN(const std::optional<std::string> text,
+                      subject.reader.Source(subject.rank, source->file));
+  const std::vector<std::string> all = absl::StrSplit(text.value_or(""), '\n');
+  const int64_t line = std::clamp<int64_t>(source->line, 1, std::ssize(all));
+  const int64_t first = std::max<int64_t>(1, line - kLinesAround);
+  const int64_t last = text ? std::min(std::ssize(all), line + kLinesAround) : first - 1;
+  return Json{{"file", source->file},
+              {"line", source->line},
+              {"first_line", first},
+              {"lines", std::vector(all.begin() + first - 1, all.begin() + last)}};
+}
+
+// With the name by which its records go, if it has any.
+Json Neighbour(const std::vector<Record>& tensors, const std::string& name, const std::string& op) {
+  const std::optional<Role> role = analysis::OwnRole(tensors, name);
+  return {{"name", name},
+          {"op", op.empty() ? Json() : Json(op)},
+          {"role", role ? Json(Name(*role)) : Json()}};
+}
+
+absl::StatusOr<Json> PlaceJson(const Subject& subject, const std::vector<Record>& tensors,
+                               const std::string& name) {
+  HP_ASSIGN_OR_RETURN(const analysis::Place place,
+                      analysis::FindPlace(subject.reader, subject.rank, name));
+  const Node producer = place.producer.value_or(Node());
+  Json json = {{"op", place.producer ? Json(producer.op) : Json()},
+               {"through", producer.through},
+               {"inputs", Json::array()},
+               {"consumers", Json::array()}};
+  for (const std::string& input : producer.inputs) {
+    if (json["inputs"].size() < kMostNeighbours)
+      json["inputs"].push_back(Neighbour(tensors, input, ""));
+  }
+  for (const Node& node : place.consumers) {
+    if (json["consumers"].size() == kMostNeighbours) break;
+    json["consumers"].push_back(
+        Neighbour(tensors, place.is_in_outline ? node.name : node.name + ":0", node.op));
+  }
+  HP_ASSIGN_OR_RETURN(json["source"], Excerpt(subject, place.source));
+  return json;
+}
+
+absl::StatusOr<Json> Tensor(const Request& request, const Subject& subject) {
+  const std::string name = request.Text("name").value_or("");
+  HP_ASSIGN_OR_RETURN(const std::vector<Record> tensors, subject.reader.Tensors(subject.rank.run));
+  const std::optional<Role> own_role = analysis::OwnRole(tensors, name);
+  if (!own_role) return absl::NotFoundError(fmt::format("there is no tensor {:?}", name));
+  const Role role = ParseRole(request.Text("role").value_or("")).value_or(*own_role);
+  HP_ASSIGN_OR_RETURN(Json json, PlaceJson(subject, tensors, name));
+
+  HP_ASSIGN_OR_RETURN(
+      const std::vector<Record> history,
+      analysis::LoadHistory(subject.reader, subject.rank, name, role, subject.span.steps));
+  const std::optional<DType> dtype = history.empty() ? std::nullopt : history.back().dtype;
+  json["largest"] = dtype && IsFloating(*dtype) ? Json(LargestFinite(*dtype)) : Json();
+  json["history"] = Json::array();
+  for (const Record& record : analysis::Condense(history, subject.span.columns)) {
+    json["history"].push_back(ToJson(subject.rank, {record.step, record.step}, record));
+  }
+
+  json["at"] = Json::array();
+  HP_ASSIGN_OR_RETURN(std::optional<int64_t> step, request.Integer("step"));
+  if (!step && history.empty()) return json;
+  const store::RecordFilter filter{.step = step ? *step : history.back().step,
+                                   .tensor = NamePattern::Exactly(name),
+                                   .role = role};
+  HP_RETURN_IF_ERROR(subject.reader.ForEachStep(
+      subject.rank, filter, [&](const Step& own, const std::vector<Record>& records) {
+        for (const Record& record :
+             std::span(records).first(std::min(kMostSightings, records.size()))) {
+          json["at"].push_back(ToJson(subject.rank, own, record));
+        }
+      }));
+  return json;
+}
+
+std::string ContentType(std::string_view name) {
+  if (name.ends_with(".html")) return "text/html; charset=utf-8";
+  if (name.ends_with(".css")) return "text/css; charset=utf-8";
+  return name.ends_with(".svg") ? "image/svg+xml" : "application/javascript; charset=utf-8";
+}
+
+}  // namespace
+
+void AddPageRoutes(const std::filesystem::path& logdir, const std::optional<std::string>& address,
+                   http::Routes& routes) {
+  for (const File& file : Files()) {
+    routes.push_back({"GET", fmt::format("/{}", file.name == "index.html" ? "" : file.name),
+                      [file](const Request&) {
+                        return Response{ContentType(file.name), std::string(file.bytes)};
+                      }});
+  }
+  routes.push_back({"GET", "/page/overview",
+                    [logdir, address](const Request&) { return Overview(logdir, address); }});
+
+  const auto diagnoses = std::make_shared<Diagnoses>();
+  // A large run takes half a second to diagnose, which can pass while the browser opens.
+  const auto head_start = std::make_shared<std::jthread>([logdir, diagnoses] {
+    absl::StatusOr<store::Reader> reader = store::Reader::Open(logdir);
+    if (!reader.ok()) return;
+    const auto scope = reader->Consistently();
+    SubjectOf(Request(), *reader, *diagnoses).IgnoreError();
+  });
+  const auto add = [&](const char* method, const std::string& name,
+                       absl::StatusOr<Json> (*read)(const Request&, const Subject&)) {
+    routes.push_back(
+        {method, "/page/" + name,
+         [logdir, diagnoses, head_start, read](const Request& request) -> absl::StatusOr<Response> {
+           HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(logdir));
+           const auto scope = reader.Consistently();
+           HP_ASSIGN_OR_RETURN(const Subject subject, SubjectOf(request, reader, *diagnoses));
+           HP_ASSIGN_OR_RETURN(const Json json, read(request, subject));
+           return Uncompressed(json);
+         }});
+  };
+  add("GET", "diagnosis", Diagnosis);
+  add("GET", "tensors", Tensors);
+  add("POST", "map", TensorMap);
+  add("GET", "ranks", RankMap);
+  add("GET", "tensor", Tensor);
+}
+
+}  // namespace healthpill::web
