@@ -60,7 +60,7 @@ export function chart(rows, largest, step, choose) {
   /** @type {(kind: string) => (value: number) => Element[]} */
   const level = (kind) => (value) => [
     svg("path", { class: kind, d: `M${LEFT} ${y(value)}H${RIGHT}` }),
-    label(LEFT - 5, y(value) + 3, "end", number(Number(value.toPrecision(2)))),
+    label(LEFT - 5, y(value) + 3, "end", number(value)),
   ];
   const lines = SERIES.map(([name, kind]) => {
     const values = rows.map((row) => statistic(row, name));
@@ -71,9 +71,10 @@ export function chart(rows, largest, step, choose) {
     });
     return svg("path", { class: kind, d: moves.join("") });
   });
-  const bad = rows.filter(nonFiniteCounts).map((row) =>
-    svg("rect", { class: "bad", x: x(row.step) - 1.5, y: BOTTOM + 3, width: 3, height: 4 }),
-  );
+  const bad = rows.filter(nonFiniteCounts).map((row) => {
+    const mark = { x: x(row.step) - 1.5, y: BOTTOM + 3, width: 3, height: row.nan ? 6 : 3 };
+    return svg("rect", { class: row.nan ? "has-nan" : "has-inf", ...mark });
+  });
   /** @param {MouseEvent & {currentTarget: Element}} event */
   function onclick({ clientX, currentTarget }) {
     const box = currentTarget.getBoundingClientRect();

@@ -16,6 +16,7 @@ const ORDERS = {
 /** @type {{control: string, body: object}[]} Sent in order, so that no stale state is shown. */
 const queue = [];
 let refusal = "";
+let hasDebugger = false;
 
 /** @param {State["paused"][0]} pause */
 function pauseLine({ run, rank, step, reason, at }) {
@@ -57,7 +58,13 @@ function render({ paused, orders, rules, values }) {
   );
 }
 
-export const updateControls = oneAtATime(async () => {
+const exchange = oneAtATime(async () => {
+  byId("controls").hidden = !hasDebugger;
+  if (!hasDebugger) {
+    showRules(false);
+    fill(byId("paused"));
+    return;
+  }
   for (const { control, body } of queue.splice(0)) {
     try {
       await ask(`api/debugger/${control}`, {}, body);
@@ -69,13 +76,18 @@ export const updateControls = oneAtATime(async () => {
     }
   }
   render(await ask("api/debugger"));
-  byId("controls").hidden = false;
 });
+
+/** @param {boolean} live False under `healthpill view`, which has no debugger. */
+export function updateControls(live) {
+  hasDebugger = live;
+  exchange();
+}
 
 /** @type {(control: string, body?: object) => Promise<void>} */
 export function give(control, body = {}) {
   queue.push({ control, body });
-  return updateControls();
+  return exchange();
 }
 
 /** @param {boolean} shown */

@@ -14,7 +14,7 @@ export function number(figure) {
 }
 
 /** @param {number} count */
-export const grouped = (count) => count.toLocaleString("en-US");
+export const grouped = (count) => String(count).replace(/\B(?=(\d{3})+$)/g, ",");
 
 /** @type {(count: number, noun: string) => string} */
 export const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;

@@ -24,13 +24,13 @@ let sceneVersion = "";
 /** @type {(runs: import("./types.js").Run[], name: string | null) => void} */
 function showRuns(runs, name) {
   const run = runs.find((each) => each.name === name);
-  const age = run ? Date.now() / 1000 - run.last_write : 0;
+  const age = run ? Math.max(0, Date.now() / 1000 - run.last_write) : 0;
   const options = runs.map((each) => [each.name, each.name]);
   if (!run) options.unshift([name ?? "", "Choose a run"]);
   const choose = (/** @type {string} */ chosen) => {
     location.hash = String(new URLSearchParams({ run: chosen }));
   };
-  const recency = age < LIVE_SECONDS ? "receiving" : `last record ${ago(age)}`;
+  const recency = overview?.address && age < LIVE_SECONDS ? "receiving" : `written ${ago(age)}`;
   fill(
     byId("runs"),
     runs.length > 0 && select("Run", options, name ?? "", choose),
@@ -55,7 +55,16 @@ async function sceneOf(run) {
   const rank = run.ranks.find((each) => each === view.integer("rank"));
   const version = JSON.stringify([run, diagnosis, rank]);
   if (scene && version === sceneVersion) return scene;
+  // The verdict does not wait for a large run's tensors.
+  fill(byId("verdict"), verdict(diagnosis));
+  /** @type {import("./types.js").Listing} */
   const listing = await ask("page/tensors", { run: run.name, rank });
+  const known = scene?.run.name === run.name ? scene.listing.tensors : [];
+  const same = (/** @type {{id: number}} */ { id }, /** @type {number} */ i) => id === known[i].id;
+  // The map arranges its rows again only for a new list.
+  if (known.length === listing.tensors.length && listing.tensors.every(same)) {
+    listing.tensors = known;
+  }
   sceneVersion = version;
   return { run, diagnosis, listing, live: overview?.address !== null };
 }
@@ -64,7 +73,7 @@ let drawing = Promise.resolve();
 
 const update = oneAtATime(async () => {
   overview = await ask("page/overview");
-  if (overview?.address) updateControls();
+  updateControls(Boolean(overview?.address));
   const run = overview?.runs.find((each) => each.name === runName());
   scene = run ? await sceneOf(run) : null;
   drawing = render();

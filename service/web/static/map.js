@@ -50,8 +50,10 @@ function currentFrame() {
 function arrangeRows({ run, listing }) {
   const [filter, only] = [view.text("filter") ?? "", view.text("only")];
   const bands = coarse((scroller.clientHeight - AXIS_HEIGHT) / BAND_PIXELS);
-  const fresh = [listing, layout(), filter, only, view.text("folded"), bands];
+  const choices = [layout(), filter, only].join("\n");
+  const fresh = [choices, listing.tensors, run.ranks.join(), view.text("folded"), bands];
   if (fresh.every((each, i) => each === ingredients[i])) return;
+  if (choices !== ingredients[0]) cursor = null;
   ingredients = fresh;
   if (layout() === "ranks") {
     rows = run.ranks.map((rank) => {
@@ -213,7 +215,8 @@ scroller.onscroll = () => {
   draw();
   load();
 };
-new ResizeObserver(() => showMap(scene)).observe(scroller);
+// A frame later, because new rows may bring a scroll bar, which is another resize.
+new ResizeObserver(() => requestAnimationFrame(() => showMap(scene))).observe(scroller);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
   reloadPalette();
   draw();

@@ -16,7 +16,7 @@ export class Frame {
     this.columns = columns;
     this.width = scroller.clientWidth;
     this.height = scroller.clientHeight;
-    this.left = Math.round(Math.min(230, this.width * 0.35));
+    this.left = Math.round(Math.min(240, this.width * 0.35));
     this.plotWidth = this.width - this.left - 2;
     this.plotHeight = this.height - AXIS_HEIGHT;
     this.rowHeight = fitted ? Math.min(28, this.plotHeight / rows) : LIST_ROW_HEIGHT;

@@ -20,11 +20,16 @@ import { readPalette, shadeOf, shadeOfShare } from "./palette.js";
 /** @typedef {(context: CanvasRenderingContext2D, picture: Picture) => void} Layer */
 
 const NAN_BIT = 1;
+const TALL_ROW = 10;
 const INDENT = 12;
-const LABEL_HEIGHT = 14;
-const SECTION_WIDTH = 112;
+const LABEL_HEIGHT = 13;
+const SECTION_WIDTH = 106;
 
 let palette = readPalette();
+// Kept between frames, so that moving the cursor repaints no cell.
+const cellLayer = document.createElement("canvas");
+/** @type {unknown[]} */
+let cellLayerOf = [];
 
 export function reloadPalette() {
   palette = readPalette();
@@ -40,41 +45,64 @@ function shortened(context, text, room) {
   return `…${text.slice(-Math.max(1, Math.floor((text.length * room) / width) - 1))}`;
 }
 
+/**
+ * Neighbours that look alike are one rectangle, since a map has tens of thousands of cells.
+ * @param {CanvasRenderingContext2D} context
+ * @param {Picture["frame"]} frame
+ * @param {number} row
+ * @param {(string | CanvasPattern | null)[]} styles One for each column.
+ */
+function fillRow(context, frame, row, styles) {
+  const y = frame.y(row);
+  const height = Math.max(1, frame.y(row + 1) - y - (frame.rowHeight >= TALL_ROW ? 1 : 0));
+  let start = 0;
+  styles.forEach((style, c) => {
+    if (style === styles[c + 1]) return;
+    if (style) {
+      context.fillStyle = style;
+      context.fillRect(frame.x(start), y, frame.x(c + 1) - frame.x(start), height);
+    }
+    start = c + 1;
+  });
+}
+
+/**
+ * Between a tensor's records the last one stands in, paler.
+ * @param {(number | null)[]} magnitudes
+ * @param {(magnitude: number) => number} shade
+ */
+function groundsOf(magnitudes, shade) {
+  const end = magnitudes.map((magnitude) => magnitude !== null).lastIndexOf(true);
+  let held = -1;
+  return magnitudes.map((magnitude, c) => {
+    if (magnitude === null) return held >= 0 && c < end ? palette.paleShades[held] : null;
+    held = shade(magnitude);
+    return palette.shades[held];
+  });
+}
+
 /** @type {Layer} */
 function paintCells(context, { frame, rows, cells }) {
-  const gap = frame.rowHeight >= 10 ? 1 : 0;
+  const expected = frame.rowHeight >= TALL_ROW ? palette.expected : palette.faintlyExpected;
   for (let r = frame.firstRow; r < frame.endRow; r++) {
     const row = cells.get(rows[r].key);
     if (!row || rows[r].fold === "open") continue;
-    const shade = rows[r].rank === undefined ? shadeOf : shadeOfShare;
-    const y = frame.y(r);
-    const height = Math.max(1, frame.y(r + 1) - y - gap);
-    row.magnitude.forEach((magnitude, c) => {
-      const box = /** @type {const} */ ([frame.x(c), y, frame.x(c + 1) - frame.x(c), height]);
-      if (row.harmful[c]) {
-        context.fillStyle = row.harmful[c] & NAN_BIT ? palette.nan : palette.inf;
-        context.fillRect(...box);
-        return;
-      }
-      if (magnitude !== null) {
-        context.fillStyle = palette.shades[shade(magnitude)];
-        context.fillRect(...box);
-      }
-      if (row.expected[c]) {
-        context.fillStyle = palette.expected;
-        context.fillRect(...box);
-      }
+    const textures = row.harmful.map((kinds, c) => {
+      if (kinds) return kinds & NAN_BIT ? palette.nan : palette.inf;
+      return row.expected[c] ? expected : null;
     });
+    const shade = rows[r].rank === undefined ? shadeOf : shadeOfShare;
+    fillRow(context, frame, r, groundsOf(row.magnitude, shade));
+    fillRow(context, frame, r, textures);
   }
 }
 
 /** @type {Layer} */
-function paintRowLabels(context, { frame, rows, cells, chosen }) {
+function paintRowLabels(context, { frame, rows, chosen }) {
   for (let r = frame.firstRow; r < frame.endRow; r++) {
-    const { key, label, depth, fold, tensors } = rows[r];
+    const { label, depth, fold, tensors } = rows[r];
     const x = depth * INDENT;
     const y = frame.y(r) + frame.rowHeight / 2;
-    const harmed = fold !== "open" && cells.get(key)?.harmful.some(Boolean);
     if (fold) {
       const corners = fold === "open" ? [[0, -2], [8, -2], [4, 3]] : [[2, -4], [7, 0], [2, 4]];
       context.beginPath();
@@ -83,8 +111,7 @@ function paintRowLabels(context, { frame, rows, cells, chosen }) {
       context.fill();
     }
     context.font = fold && depth === 0 ? `600 12px ${palette.sans}` : `11.5px ${palette.mono}`;
-    context.fillStyle = harmed ? palette.bad : palette.ink;
-    if (r === chosen.row) context.fillStyle = palette.link;
+    context.fillStyle = r === chosen.row ? palette.link : palette.ink;
     const text = fold === "folded" ? `${label} (${tensors.length})` : label;
     context.fillText(shortened(context, text, frame.left - x - 22), x + 14, y);
   }
@@ -95,23 +122,26 @@ function paintBandLabels(context, { frame, rows }) {
   const inset = Math.min(SECTION_WIDTH, frame.left / 2);
   let sectionFloor = 0;
   let labelFloor = 0;
+  const span = Math.ceil(LABEL_HEIGHT / frame.rowHeight) - 1;
+  // Where some scopes are about as tall as a label, a label beside a sliver would mislead.
+  const isTall = (/** @type {number} */ r) => rows[r].label === rows[r + (span >> 1)]?.label;
+  const roomy = new Set(rows.filter((_, r) => isTall(r)).map((row) => row.section));
   rows.forEach(({ section = "", label }, r) => {
     const y = frame.y(r);
     const begins = section !== rows[r - 1]?.section;
     if (begins) {
       context.fillStyle = palette.rule;
       context.fillRect(0, y, frame.left, 1);
-      context.fillStyle = palette.paper;
-      context.fillRect(frame.left, y, frame.plotWidth, r > 0 && frame.rowHeight >= 3 ? 1 : 0);
       context.font = `600 12px ${palette.sans}`;
       context.fillStyle = palette.ink;
       const top = Math.max(y + 3, sectionFloor);
       context.fillText(section, 0, top + LABEL_HEIGHT / 2, inset - 6);
       sectionFloor = top + LABEL_HEIGHT;
     }
-    const below = rows[r + Math.ceil(LABEL_HEIGHT / frame.rowHeight) - 1];
+    const below = rows[r + span];
     const fits = y >= labelFloor && below?.section === section;
-    if (!fits || (!begins && label === rows[r - 1].label)) return;
+    const brief = !isTall(r) && roomy.has(section);
+    if (!fits || brief || (!begins && label === rows[r - 1].label)) return;
     context.font = `11px ${palette.mono}`;
     context.fillStyle = palette.faint;
     const middle = y + Math.max(LABEL_HEIGHT + 2, frame.rowHeight) / 2;
@@ -124,8 +154,10 @@ function paintBandLabels(context, { frame, rows }) {
 function paintMarks(context, { frame, origin, chosen, cursor, brush }) {
   for (const spot of [chosen, cursor]) {
     if (!spot || spot.row < 0) continue;
-    const y = frame.y(spot.row);
-    const height = frame.y(spot.row + 1) - y;
+    // The outline must not hide a thin row.
+    const margin = frame.rowHeight < TALL_ROW ? 2 : 0;
+    const y = frame.y(spot.row) - margin;
+    const height = frame.y(spot.row + 1) + margin - y;
     context.strokeStyle = spot === chosen ? palette.link : palette.ink;
     context.lineWidth = 1;
     context.strokeRect(frame.left - 0.5, y - 0.5, frame.plotWidth + 1, height);
@@ -150,6 +182,8 @@ function paintMarks(context, { frame, origin, chosen, cursor, brush }) {
     context.stroke();
   }
   const tagX = x - 62 > frame.left ? x - 60 : x + 14;
+  context.fillStyle = palette.paper;
+  context.fillRect(tagX - 1, y - 10, 48, 20);
   context.fillStyle = palette.ink;
   context.fillRect(tagX, y - 9, 46, 18);
   context.fillStyle = palette.paper;
@@ -190,23 +224,35 @@ function paintAxis(context, { frame, columns }) {
   });
 }
 
-/** @type {(canvas: HTMLCanvasElement, picture: Picture) => void} */
-export function paint(canvas, picture) {
-  const { frame, rows, columns } = picture;
+/** @type {(canvas: HTMLCanvasElement, frame: Picture["frame"]) => CanvasRenderingContext2D} */
+function cleared(canvas, frame) {
   const [width, height] = [frame.width, frame.height].map((side) =>
     Math.round(side * devicePixelRatio),
   );
   if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
-  canvas.style.width = `${frame.width}px`;
-  canvas.style.height = `${frame.height}px`;
   const context = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
   context.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
   context.clearRect(0, 0, frame.width, frame.height);
   context.textBaseline = "middle";
   context.textAlign = "left";
+  return context;
+}
+
+/** @type {(canvas: HTMLCanvasElement, picture: Picture) => void} */
+export function paint(canvas, picture) {
+  const { frame, rows, columns, cells } = picture;
+  if (frame.width === 0 || frame.height === 0) return;
+  canvas.style.width = `${frame.width}px`;
+  canvas.style.height = `${frame.height}px`;
+  const context = cleared(canvas, frame);
   (rows[0]?.section ? paintBandLabels : paintRowLabels)(context, picture);
   if (columns.length === 0 || rows.length === 0) return;
-  paintCells(context, picture);
+  const fresh = [rows, columns, cells, palette, devicePixelRatio, JSON.stringify(frame)];
+  if (fresh.some((each, i) => each !== cellLayerOf[i])) {
+    paintCells(cleared(cellLayer, frame), picture);
+    cellLayerOf = fresh;
+  }
+  context.drawImage(cellLayer, 0, 0, frame.width, frame.height);
   paintMarks(context, picture);
   paintAxis(context, picture);
 }

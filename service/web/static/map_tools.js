@@ -54,6 +54,8 @@ export function showTools(scene) {
   const filter = field("filter");
   filter.hidden = !byTensor;
   if (filter.value !== (view.text("filter") ?? "")) filter.value = view.text("filter") ?? "";
+  byId("tensor-legend").hidden = !byTensor;
+  byId("rank-legend").hidden = byTensor;
   fill(byId("zoom"), zoomTools(scene));
 }
 

@@ -1,11 +1,14 @@
 // What the diagnosis says besides its verdict: spread, warnings, and what it could not see.
-import { html } from "./dom.js";
+import { button, html } from "./dom.js";
 import { abridged, counted } from "./format.js";
 import { nonFiniteCounts } from "./pill.js";
-import { tensorLink } from "./view.js";
+import { go, tensorLink, text } from "./view.js";
 
 /** @typedef {import("./types.js").Diagnosis} Diagnosis */
 /** @typedef {(diagnosis: Diagnosis) => import("./dom.js").Leaf[][]} Lines */
+
+// More would push the map off the first screen.
+const MOST_WARNINGS = 3;
 
 /** @type {Lines} */
 function spreadLines({ origin, reached, spread = [] }) {
@@ -35,13 +38,20 @@ const otherOriginLines = ({ other_origins: origins = [], ranks }) =>
   ]);
 
 /** @type {Lines} */
-const warningLines = ({ warnings }) =>
-  warnings.map(({ tensor, rank, step, message, others }) => [
+function warningLines({ warnings }) {
+  const all = text("warnings") === "all";
+  const toggle = button(all ? "Fewer" : `All ${warnings.length}`, () =>
+    go({ warnings: all ? null : "all" }, { transient: true }),
+  );
+  const shown = all ? warnings : warnings.slice(0, MOST_WARNINGS);
+  return shown.map(({ tensor, rank, step, message, others }, i) => [
     tensor ? tensorLink({ tensor, rank, step }) : `rank ${rank}`,
     ` ${message}`,
     others > 0 && ` (and ${others} more)`,
     tensor && html("span", { class: "faint" }, ` · rank ${rank}, step ${step}`),
+    i === MOST_WARNINGS - 1 && warnings.length > MOST_WARNINGS && toggle,
   ]);
+}
 
 /** @type {Lines} */
 const unfinishedLines = ({ unfinished }) =>

@@ -43,11 +43,14 @@ function texture(ground, ink, dots) {
 
 export function readPalette() {
   const across = [0, 1, 2, 3];
+  const dashes = [[0, 0], [1, 0], [2, 2], [3, 2]];
   return {
     shades: ramp().map((rgb) => `rgb(${rgb})`),
+    paleShades: ramp().map((rgb) => `rgba(${rgb}, 0.75)`),
     nan: texture(themed("nan"), "#0004", across.map((x) => [x, 3 - x])),
     inf: texture(themed("pos_inf"), "#0004", across.map((x) => [x, 0])),
-    expected: texture("#0000", themed("expected"), [[0, 0], [1, 0], [2, 2], [3, 2]]),
+    expected: texture("#0000", themed("expected"), dashes),
+    faintlyExpected: texture("#0000", `${themed("expected")}90`, dashes),
     paper: themed("paper"),
     rule: themed("rule"),
     ink: themed("ink"),

@@ -1,5 +1,4 @@
 // Arranges tensors into the map's rows: by role, then by scope, in the order of execution.
-import { clamp } from "./format.js";
 
 /** @typedef {import("./types.js").Tensor} Tensor */
 
@@ -22,6 +21,9 @@ import { clamp } from "./format.js";
  * @property {number} [rank]
  */
 
+// Most failures begin in the forward pass, so its bands hold fewer tensors.
+const FORWARD_WEIGHT = 4;
+
 /** In the order in which damage travels through a step. */
 export const ROLES = new Map([
   ["activation", "Activations"],
@@ -39,8 +41,7 @@ const scope = (key, label, tensors = []) => ({ key, label, tensors, children: []
  * An index stays with its list, as in `blocks.3`.
  * @param {string} name
  */
-const prefixesOf = (name) =>
-  [...name.matchAll(/\/|\.(?!\d+(?:[./]|$))/g)].map((match) => name.slice(0, match.index));
+const parentOf = (name) => /^(.*)(?:\/|\.(?!\d+(?:[./]|$)))/s.exec(name)?.[1] ?? "";
 
 /** @type {(node: Scope, parent: string) => Scope} */
 function tidied(node, parent) {
@@ -55,20 +56,20 @@ function tidied(node, parent) {
 function roleTree(role, title, tensors) {
   const root = scope(role, title);
   /** @type {Map<string, Scope>} */
-  const scopes = new Map();
-  for (const tensor of tensors) {
-    let parent = root;
-    // A module's output has the name of the scope that holds its parts.
-    for (const prefix of [...prefixesOf(tensor.name), tensor.name]) {
-      let child = scopes.get(prefix);
-      if (!child) {
-        child = scope(`${role}:${prefix}`, prefix);
-        scopes.set(prefix, child);
-        parent.children.push(child);
-      }
-      parent = child;
+  const scopes = new Map([["", root]]);
+  /** @type {(name: string) => Scope} */
+  function scopeNamed(name) {
+    let found = scopes.get(name);
+    if (!found) {
+      found = scope(`${role}:${name}`, name);
+      scopes.set(name, found);
+      scopeNamed(parentOf(name)).children.push(found);
     }
-    parent.children.push(scope(String(tensor.id), tensor.name, [tensor]));
+    return found;
+  }
+  for (const tensor of tensors) {
+    // A module's output has the name of the scope that holds its parts.
+    scopeNamed(tensor.name).children.push(scope(String(tensor.id), tensor.name, [tensor]));
   }
   root.children = root.children.map((child) => tidied(child, ""));
   root.tensors = root.children.flatMap((child) => child.tensors);
@@ -110,9 +111,11 @@ export function listRows(nodes, folded, depth = 0) {
  * @type {(roots: Scope[], most: number) => MapRow[]}
  */
 export function bandRows(roots, most) {
-  const total = roots.reduce((sum, root) => sum + root.tensors.length, 0);
-  const size = clamp(Math.ceil(total / most), 1, total);
+  const count = roots.reduce((sum, root) => sum + root.tensors.length, 0);
+  const weight = (/** @type {Scope} */ root) => (root.key === "activation" ? FORWARD_WEIGHT : 1);
+  const total = roots.reduce((sum, root) => sum + weight(root) * root.tensors.length, 0);
   return roots.flatMap((root) => {
+    const size = count <= most ? 1 : Math.ceil(total / most / weight(root));
     // A scope that holds nearly everything, such as `model`, tells no row from another.
     const landmarks = root.children.flatMap((child) =>
       child.children.length > 0 && child.tensors.length > 0.8 * root.tensors.length

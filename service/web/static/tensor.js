@@ -35,7 +35,9 @@ function title(name) {
 /** @type {(heading: string, neighbours: import("./types.js").Neighbour[]) => Node | false} */
 function neighbourList(heading, neighbours) {
   const items = neighbours.slice(0, MOST_NEIGHBOURS).map(({ name, op, role }) => {
-    const link = role ? tensorLinkTo(name, role) : html("span", { class: "name" }, name);
+    const link = role
+      ? view.tensorLink({ tensor: name, role })
+      : html("span", { class: "name" }, name);
     const remark = [op, !role && "not watched"].filter(Boolean).join(", ");
     return html("li", {}, link, html("span", { class: "faint" }, remark));
   });
@@ -43,9 +45,6 @@ function neighbourList(heading, neighbours) {
   const rest = more > 0 && html("li", { class: "faint" }, `and ${more} more`);
   return items.length > 0 && section(heading, html("ul", {}, items, rest));
 }
-
-/** @type {(tensor: string, role: string) => Node} */
-const tensorLinkTo = (tensor, role) => view.tensorLink({ tensor, role });
 
 /** @param {string} name */
 function ruleButtons(name) {
@@ -87,7 +86,7 @@ function render({ live, listing }, name, detail) {
     byId("tensor-rest"),
     history.length > 0 && section("Over time", chart(history, largest, at[0]?.step, choose)),
     neighbourList("Inputs", inputs),
-    through.length > 0 && section("Through", html("code", {}, through.join(", "))),
+    through.some((each) => each !== op) && section("Through", html("code", {}, through.join(", "))),
     neighbourList("Consumers", consumers),
     source && section("Source", sourceBlock(source)),
     live && ruleButtons(name),

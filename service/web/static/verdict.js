@@ -56,7 +56,7 @@ function pills(origin) {
       pillRow("out", origin),
     ),
     more > 0 && html("p", { class: "faint" }, `and ${counted(more, "more input")}`),
-    origin.through.length > 0 &&
+    origin.through.some((op) => op !== origin.op) &&
       html("p", { class: "faint" }, "Through ", abridged(origin.through, MOST_OPS, String)),
   );
 }
@@ -75,10 +75,10 @@ function cause(origin, { reached }) {
       "p",
       { class: "culprit" },
       tensorLink(origin),
-      ` has ${nonFiniteCounts(origin)}${among} `,
-      html("span", { class: "faint" }, `· ${kind}`),
+      ` has ${nonFiniteCounts(origin)}${among}`,
+      why && [": ", html("strong", {}, why)],
     ),
-    why && html("p", {}, `${why[0].toUpperCase()}${why.slice(1)}.`),
+    html("p", { class: "faint kind" }, kind),
     !reached && html("p", {}, collapse),
     source &&
       sourceBlock({ ...source, first_line: source.line, lines: source.text ? [source.text] : [] }),

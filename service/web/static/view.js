@@ -3,7 +3,7 @@ import { html } from "./dom.js";
 
 /**
  * @typedef {"run" | "rank" | "rows" | "filter" | "only" | "folded" | "first" | "last" | "tensor" |
- *   "role" | "step" | "slice" | "as"} Key
+ *   "role" | "step" | "slice" | "as" | "warnings"} Key
  * @typedef {Partial<Record<Key, string | number | null>>} Change Null and "" remove a key.
  */
 
