@@ -208,7 +208,7 @@ def test_it_works_behind_a_proxy_that_strips_a_prefix(serve, page):
         page.goto(f"http://127.0.0.1:{proxy.server_port}{prefix}/")
         assert red_pixels(page) > 1000
         button(page, "Pause").click()
-        expect(page.locator("#order")).to_have_text("Will pause")
+        expect(page.locator("#order")).to_have_text("TensorFlow will pause")
         page.goto("about:blank")
         proxy.shutdown()
 

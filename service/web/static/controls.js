@@ -7,9 +7,9 @@ import { tensorLink } from "./view.js";
 
 /** @type {Record<string, string>} */
 const ORDERS = {
-  pause: "Will pause",
-  next_run: "Will pause before the next step",
-  next_tensor: "Will pause at the next tensor",
+  pause: "TensorFlow will pause",
+  next_run: "TensorFlow will pause before the next step",
+  next_tensor: "TensorFlow will pause at the next tensor",
   until: "Running until",
 };
 
@@ -53,6 +53,7 @@ function render({ paused, orders, rules, values }) {
   fill(
     byId("rule-list"),
     html("ul", {}, rules.map(ruleLine)),
+    rules.length === 0 && html("p", { class: "faint" }, "These steer TensorFlow sessions only."),
     values.refused > 0 && html("p", { class: "faint" }, full),
     refusal && html("p", { class: "harm", role: "alert" }, refusal),
   );
