@@ -26,6 +26,16 @@ if(HEALTHPILL_SANITIZE)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
 
+# For a folder whose code takes far longer to compile than to test. Each target becomes one
+# translation unit, so the names in its files' unnamed namespaces must differ.
+macro(healthpill_build_quickly_under_sanitizers)
+  if(HEALTHPILL_SANITIZE)
+    add_compile_options(-O0)
+    set(CMAKE_UNITY_BUILD ON)
+    set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+  endif()
+endmacro()
+
 set(HEALTHPILL_WITH_CUDA OFF)
 if(NOT HEALTHPILL_CUDA STREQUAL "OFF")
   # 12.5 brought cudaGetDriverEntryPointByVersion.

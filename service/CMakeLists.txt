@@ -8,10 +8,7 @@ find_library(grpc_reflection grpc++_reflection REQUIRED)
 pkg_check_modules(httplib REQUIRED IMPORTED_TARGET GLOBAL cpp-httplib)
 pkg_check_modules(re2 REQUIRED IMPORTED_TARGET re2)
 
-if(HEALTHPILL_SANITIZE)
-  add_compile_options(-O0)  # This code takes far longer to optimize than to test.
-endif()
-
+healthpill_build_quickly_under_sanitizers()
 add_subdirectory(store)
 add_subdirectory(debugger)
 add_subdirectory(tfdbg)

@@ -29,10 +29,10 @@ struct Gpu {
 
 // Never destroyed: at exit, CUDA may be gone before we are.
 Gpu& GpuNumbered(int device) {
-  static auto* const mutex = new std::mutex;
-  static auto* const gpus = new std::map<int, Gpu>;
-  const std::scoped_lock lock(*mutex);
-  const auto [gpu, is_new] = gpus->try_emplace(device);
+  static auto& mutex = *new std::mutex;
+  static auto& gpus = *new std::map<int, Gpu>;
+  const std::scoped_lock lock(mutex);
+  const auto [gpu, is_new] = gpus.try_emplace(device);
   if (is_new) gpu->second.reducer = cuda::InPlaceReducer::Create(device);
   return gpu->second;
 }

@@ -120,7 +120,8 @@ absl::Status Detector::Visit(size_t index) {
   }
   HP_ASSIGN_OR_RETURN(Snapshot now, Load(index));
   HP_ASSIGN_OR_RETURN(failure_, Judge(now, index));
-  if (failure_) return absl::OkStatus();
+  // In a step that is still running, it is too soon to say that anything was absorbed.
+  if (failure_ || (!steps_[index].ended && index + 1 == steps_.size())) return absl::OkStatus();
 
   HP_ASSIGN_OR_RETURN(const bool skipped, WasSkipped(now, index));
   NoteAbsorbed(now, skipped);

@@ -171,6 +171,7 @@ absl::Status NoteUnfinished(Detector& detector, std::optional<int64_t> step, Dia
   const int64_t before =
       index < 2 ? 0 : std::min(steps[index - 1].records, steps[index - 2].records);
   if (auto unfinished = FindUnfinished(now, detector.attempt().rank, before)) {
+    if (detector.failure()) unfinished->turned_bad.clear();
     diagnosis.unfinished.push_back(*std::move(unfinished));
   }
   return absl::OkStatus();

@@ -15,7 +15,7 @@ Json List(const std::vector<T>& items, Convert convert) {
 
 Json TextOrNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
-Json Sighting(const Record& record) {
+Json Mention(const Record& record) {
   return {{"tensor", record.tensor}, {"role", Name(record.role)}, {"step", record.step}};
 }
 
@@ -52,7 +52,8 @@ Json UnfinishedJson(const UnfinishedStep& step) {
   return {{"rank", step.rank},
           {"step", step.step},
           {"last_tensors", List(step.last_records, WithShape)},
-          {"stuck", List(step.stuck, stuck)}};
+          {"stuck", List(step.stuck, stuck)},
+          {"turned_bad", List(step.turned_bad, Mention)}};
 }
 
 }  // namespace
@@ -67,12 +68,11 @@ Json ToJson(const Diagnosis& diagnosis) {
                {"rejects", diagnosis.rejects}};
   if (diagnosis.origin) {
     json["origin"] = OriginJson(*diagnosis.origin);
-    json["reached"] = diagnosis.reached ? Sighting(*diagnosis.reached) : Json();
+    json["reached"] = diagnosis.reached ? Mention(*diagnosis.reached) : Json();
     json["other_origins"] = List(diagnosis.other_origins, OriginJson);
     json["spread"] = List(diagnosis.spread, [](const Spread& spread) -> Json {
-      return {{"rank", spread.rank},
-              {"step", spread.step},
-              {"weights", List(spread.weights, Sighting)}};
+      return {
+          {"rank", spread.rank}, {"step", spread.step}, {"weights", List(spread.weights, Mention)}};
     });
   }
   json["warnings"] = List(diagnosis.warnings, [](const Warning& warning) -> Json {
@@ -81,7 +81,7 @@ Json ToJson(const Diagnosis& diagnosis) {
             {"message", warning.what}, {"others", warning.others}};
   });
   json["ranks_without_trends"] = diagnosis.ranks_without_trends;
-  json["expected"] = List(diagnosis.expected, Sighting);
+  json["expected"] = List(diagnosis.expected, Mention);
   json["skipped_steps"] = diagnosis.skipped_steps;
   json["dropped"] = {{"steps", diagnosis.drops.steps}, {"records", diagnosis.drops.records}};
   json["failed_attempts"] =

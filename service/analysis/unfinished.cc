@@ -24,6 +24,10 @@ std::optional<UnfinishedStep> FindUnfinished(const Snapshot& now, int64_t rank,
   unfinished.last_records.assign(records.end() - std::min(kLastRecords, records.size()),
                                  records.end());
   if (records.empty() || now.step().skipped.has_value()) return std::nullopt;
+  for (const Record* bad : now.newly_bad()) {
+    if (!now.step().ended && unfinished.turned_bad.size() < kLastRecords)
+      unfinished.turned_bad.push_back(*bad);
+  }
   if (now.flow() == nullptr) {
     return std::ssize(records) < records_before ? std::optional(unfinished) : std::nullopt;
   }

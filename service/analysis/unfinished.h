@@ -24,6 +24,7 @@ struct UnfinishedStep {
   bool ended = false;  // If not, it may be still running.
   std::vector<Record> last_records;
   std::vector<StuckOp> stuck;
+  std::vector<Record> turned_bad;  // The first few, which have done no harm so far.
 };
 
 // Without edges, a step is unfinished if it has fewer records than the one before it had.

@@ -1,7 +1,7 @@
 set(recording ${CMAKE_CURRENT_BINARY_DIR}/demo.events)
 healthpill_unpack(${CMAKE_CURRENT_SOURCE_DIR}/demo.events.xz ${recording})
 set_source_files_properties(demo.cc PROPERTIES
-  OBJECT_DEPENDS ${recording} COMPILE_OPTIONS -Wa,-I${CMAKE_CURRENT_BINARY_DIR})
+  SKIP_UNITY_BUILD_INCLUSION ON OBJECT_DEPENDS ${recording} COMPILE_OPTIONS -Wa,-I${CMAKE_CURRENT_BINARY_DIR})
 set_source_files_properties(command_line.cc PROPERTIES
   COMPILE_DEFINITIONS HEALTHPILL_VERSION="${PROJECT_VERSION}")
 

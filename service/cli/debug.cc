@@ -93,7 +93,7 @@ std::vector<std::string> PauseLines(const Json& pause) {
 }
 
 std::string OrderText(const Json& order) {
-  const std::string kind = order["kind"];
+  std::string kind = order["kind"];
   if (kind == "until") return "continue until " + Text(order["condition"]);
   if (kind.starts_with("next_"))
     return "pause after " + Counted(order["count"], kind.substr(kind.find('_') + 1));

@@ -154,6 +154,10 @@ Lines UnfinishedLines(const Diagnosis& diagnosis) {
                              step.rank,
                              step.ended ? "stopped short" : "is still running, or never finished")};
   for (const Record& record : step.last_records) lines.push_back("  " + with_shape(record));
+  if (!step.turned_bad.empty()) {
+    lines.push_back("turned bad, and may yet do harm: " +
+                    Abridged(step.turned_bad, kMostInputs, NameAndRole));
+  }
   for (const analysis::StuckOp& stuck : step.stuck) {
     lines.push_back(fmt::format(
         "{} ({}) gave nothing for {}", Printable(stuck.node), Printable(stuck.op),

@@ -64,7 +64,7 @@ std::string NpyType(DType dtype) {
 
 std::string ElementText(const Value& value, int64_t n) {
   const DType dtype = value.dtype();
-  const std::string text = NumberText(value.At(n), dtype);
+  std::string text = NumberText(value.At(n), dtype);
   if (dtype == DType::kBool) return text == "0" ? "False" : "True";
   if (!IsComplex(dtype)) return text;
   const std::string imaginary = NumberText(value.At(n, /*imaginary=*/true), dtype);

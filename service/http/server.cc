@@ -51,6 +51,9 @@ class Router {
 
   void Answer(const httplib::Request& raw, httplib::Response& response,
               const httplib::ContentReader* read) const {
+    // The library would compress at its highest level, which takes seconds for a megabyte of JSON.
+    // Its request is not itself const.
+    const_cast<httplib::Request&>(raw).headers.erase("Accept-Encoding");
     Request request{{raw.params.begin(), raw.params.end()}};
     const std::string method = raw.method == "HEAD" ? "GET" : raw.method;
     const auto route = std::ranges::find_if(

@@ -25,7 +25,11 @@ constexpr size_t kMostStepsToOrder = 16;
 // From which on a rank's new kinds of value are part of the failure.
 int64_t FirstHarmfulStep(const analysis::Diagnosis& diagnosis, int64_t rank) {
   const auto spread = std::ranges::find(diagnosis.spread, rank, &analysis::Spread::rank);
-  return spread != diagnosis.spread.end() ? spread->step : std::numeric_limits<int64_t>::max();
+  if (spread != diagnosis.spread.end()) return spread->step;
+  for (const analysis::UnfinishedStep& step : diagnosis.unfinished) {
+    if (step.rank == rank && !step.turned_bad.empty()) return step.step;
+  }
+  return std::numeric_limits<int64_t>::max();
 }
 
 absl::StatusOr<Steps> StepsIn(store::Reader& reader, const store::StoredAttempt& attempt,

@@ -30,10 +30,6 @@ constexpr size_t kMostNeighbours = 64;
 constexpr size_t kMostSightings = 64;
 constexpr int64_t kLinesAround = 6;
 
-// With a charset, cpp-httplib leaves JSON uncompressed. A browser would get Brotli at its highest
-// level, which takes seconds for a large run's tensors.
-Response Uncompressed(const Json& json) { return {"application/json; charset=utf-8", Dump(json)}; }
-
 // What a request is about.
 struct Subject {
   store::Reader& reader;
@@ -284,7 +280,7 @@ void AddPageRoutes(const std::filesystem::path& logdir, const std::optional<std:
            const auto scope = reader.Consistently();
            HP_ASSIGN_OR_RETURN(const Subject subject, SubjectOf(request, reader, *diagnoses));
            HP_ASSIGN_OR_RETURN(const Json json, read(request, subject));
-           return Uncompressed(json);
+           return http::JsonResponse(json);
          }});
   };
   add("GET", "diagnosis", Diagnosis);

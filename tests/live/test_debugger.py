@@ -98,6 +98,11 @@ def test_continuing_until_a_condition_stops_with_the_inputs_at_hand(serve, backg
     if server.paused()[0]["at"]["tensor"] != "log:0":  # Its gradient's reciprocal may come first.
         server.debug("continue", "--until", "inf in ^log$")
     assert "at log:0 float32[16,4]" in server.debug("wait")
+    while not (unfinished := (report := server.diagnose())["unfinished"]) or not (
+        "origin" in report or unfinished[0]["turned_bad"]
+    ):
+        time.sleep(0.05)
+    assert report["expected"] == []
     zeros = np.argwhere(expected[bad_step]["p:0"] == 0)
     assert server.debug("value", "log", "--nonfinite").split("\n")[:-1] == [
         f"[{i},{j}] -inf" for i, j in zeros
@@ -211,7 +216,8 @@ def test_slices_are_numpys(serve):
 
 def test_every_dtype_is_saved_exactly(serve):
     server = serve("--keep", ".")
-    names = "float64 float16 bfloat16 float8_e4m3fn float8_e5m2 int4 uint4 int8 uint16 int64 uint64 bool complex64"
+    names = "float64 float16 bfloat16 float8_e4m3fn float8_e5m2 "
+    names += "int4 uint4 int8 uint16 int64 uint64 bool complex64"
     dtypes = {name: np.dtype(tf.as_dtype(name).as_numpy_dtype) for name in names.split()}
     values = {
         name: np.array([[0, 1, 7], [-2, 3, -8]]).astype(dtype) for name, dtype in dtypes.items()

@@ -1,4 +1,4 @@
-"""What stands in for the old debug server's routes and files, for dumps, and for tf_debug itself."""
+"""What stands in for the old debug server's routes and files, for dumps, and for tf_debug."""
 
 import json
 import shutil

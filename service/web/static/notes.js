@@ -55,9 +55,11 @@ function warningLines({ warnings }) {
 
 /** @type {Lines} */
 const unfinishedLines = ({ unfinished }) =>
-  unfinished.slice(0, 1).map(({ rank, step, last_tensors: tensors, stuck }) => [
+  unfinished.slice(0, 1).map(({ rank, step, last_tensors: tensors, stuck, turned_bad: bad }) => [
     `step ${step} of rank ${rank} is still running, or stopped short, after `,
     ...abridged(tensors, 5, ({ tensor }) => tensorLink({ tensor, rank, step })),
+    bad.length > 0 && "; turned bad, and may yet do harm: ",
+    ...abridged(bad, 2, ({ tensor }) => tensorLink({ tensor, rank, step })),
     ...stuck.map(({ node, op }) => `; ${node} (${op}) gave nothing`),
     unfinished.length > 1 && `; and so with ${counted(unfinished.length - 1, "more rank")}`,
   ]);

@@ -37,7 +37,7 @@
  * @property {{steps: number, records: number}} dropped
  * @property {{rank: number, attempt: number, step: number, tensor: string}[]} failed_attempts
  * @property {{rank: number, step: number, last_tensors: {tensor: string}[],
- *   stuck: {node: string, op: string}[]}[]} unfinished
+ *   stuck: {node: string, op: string}[], turned_bad: {tensor: string}[]}[]} unfinished
  */
 
 /** @typedef {{name: string, last_write: number, ranks: number[]}} Run */
