@@ -9,7 +9,7 @@ add_subdirectory(kernels)
 add_subdirectory(proto)
 add_subdirectory(service)
 
-option(HEALTHPILL_PYTHON "Build the Python package, which needs nanobind" ${SKBUILD})
+option(HEALTHPILL_PYTHON "Build the Python package, which needs nanobind" OFF)
 if(HEALTHPILL_PYTHON)
   include(cmake/Python.cmake)
   add_subdirectory(python)

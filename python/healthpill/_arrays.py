@@ -122,6 +122,8 @@ def _read_numpy(array: np.ndarray[Any, Any]) -> Reading:
     if array.dtype.hasobject:
         raise TypeError("it is not an array of numbers")
     size = array.itemsize
+    if size > 8 and name != "complex128":
+        raise ValueError(f"the dtype {name} has no pill")
     if not array.dtype.isnative or any(stride % size for stride in array.strides):
         array = array.astype(array.dtype.newbyteorder("="))
     # DLPack has no way to export ml_dtypes' types from NumPy, so all go as bits.

@@ -24,6 +24,14 @@ std::optional<UnfinishedStep> FindUnfinished(const Snapshot& now, int64_t rank,
   unfinished.last_records.assign(records.end() - std::min(kLastRecords, records.size()),
                                  records.end());
   if (records.empty() || now.step().skipped.has_value()) return std::nullopt;
+  // A client that closes may have logged a little after its last step, and begun no other.
+  const auto is_input = [&](const Record& record) {
+    const Node* node = now.outline()->Producer(record.tensor);
+    return node != nullptr && node->op == "Input";
+  };
+  if (now.outline() != nullptr && now.step().ended && std::ranges::none_of(records, is_input)) {
+    return std::nullopt;
+  }
   for (const Record* bad : now.newly_bad()) {
     if (!now.step().ended && unfinished.turned_bad.size() < kLastRecords)
       unfinished.turned_bad.push_back(*bad);

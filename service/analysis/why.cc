@@ -73,8 +73,9 @@ std::string Why(const Origin& origin, bool is_first_step) {
     return "bad input data";
   }
   if (IsState(origin.record.role) && !is_first_step) return "an optimizer update";
-  const auto finite = [](const Input& input) {
-    return input.record && !HasNonFinite(input.record->summary);
+  const Kinds harmless = op == "Exp" ? kNegInf : 0;  // A mask, which becomes zeros.
+  const auto finite = [&](const Input& input) {
+    return input.record && (NonFiniteKinds(input.record->summary) & ~harmless) == 0;
   };
   const bool has_inf = (NonFiniteKinds(origin.record.summary) & (kNegInf | kPosInf)) != 0;
   if (origin.record.dtype && has_inf && std::ranges::all_of(ops, OnlyOverflows) &&

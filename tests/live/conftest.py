@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 HEALTHPILL = os.environ.get("HEALTHPILL") or Path(__file__).parents[2] / "build/bin/healthpill"
 
@@ -78,3 +79,9 @@ def serve(tmp_path):
     for server in servers:
         if server.process.returncode is None:
             server.kill()
+
+
+@pytest.fixture(scope="session")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path="/usr/bin/chromium")

@@ -12,7 +12,7 @@ import pytest
 import requests
 import torch
 from conftest import HEALTHPILL
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from torch_models import Net, huge_at, train
 
 import healthpill
@@ -20,12 +20,6 @@ import healthpill
 expect.set_options(timeout=20_000)
 
 NAN_RED = [0xE0, 0x31, 0x5B]
-
-
-@pytest.fixture(scope="session")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path="/usr/bin/chromium")
 
 
 @pytest.fixture

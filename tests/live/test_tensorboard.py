@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +14,7 @@ import tensorflow.compat.v1 as tf
 import tomllib
 from conftest import HEALTHPILL
 from models import Classifier
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from tensorflow.python import debug as tf_debug
 
 PILLS = "/data/plugin/debugger/health_pills"
@@ -84,7 +83,7 @@ def views_of(logdir):
     return [int(pid) for pid in subprocess.run(command, capture_output=True).stdout.split()]
 
 
-def test_the_graphs_page_draws_pills_and_alerts(serve, tensorboard):
+def test_the_graphs_page_draws_pills_and_alerts(browser, serve, tensorboard):
     server, model = serve(), Classifier(10.0)
     values = model.run(tf_debug.TensorBoardDebugWrapperSession(model.session(), server.address), 6)
     with model.graph.as_default():
@@ -92,8 +91,7 @@ def test_the_graphs_page_draws_pills_and_alerts(serve, tensorboard):
     url = tensorboard.url()
     wait_until(lambda: requests.get(url + "/data/plugin/graphs/info").json())
 
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+    with browser.new_page() as page:
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(url)

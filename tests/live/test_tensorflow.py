@@ -169,7 +169,10 @@ def test_debug_identity_v3_needs_no_session(serve, compile_):
     expected = [step(number, x, lambda value, _: value).numpy() for number in numbers]
     np.testing.assert_equal([watched(number).numpy() for number in numbers], expected)
 
-    # The stream stays open as long as the process lives.
+    # The stream stays open as long as the process lives, and the trainer has not even waited for
+    # the server to accept it.
+    while not server.pills():
+        pass
     server.process.send_signal(signal.SIGINT)
     assert server.process.wait(timeout=30) == 0
     rows = server.pills("--tensor", "^log$")

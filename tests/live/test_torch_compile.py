@@ -3,6 +3,7 @@ import warnings
 
 import pytest
 import torch
+import torch._inductor.config
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 from torch_models import Net, batch, huge_at, same_weights, train
@@ -98,8 +99,8 @@ def test_ddp_may_cut_the_graph_into_buckets(serve, monkeypatch, request):
     assert pills_of(server, "compiled") == pills_of(server, "eager")
 
 
-def test_inductor_trains_to_the_same_bits_and_is_diagnosed(serve, monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.emulate_precision_casts", True)
+@torch._inductor.config.patch(emulate_precision_casts=True)
+def test_inductor_trains_to_the_same_bits_and_is_diagnosed(serve):
     server, watched, plain = serve(), Net(), Net()
     with torch.autocast("cpu", cache_enabled=False):
         train(torch.compile(plain, fullgraph=True), sgd(plain), 3)

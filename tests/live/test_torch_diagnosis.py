@@ -153,6 +153,30 @@ def test_a_mask_is_expected_even_if_it_comes_with_the_failure(serve, mask_from):
     assert blamed(server) == (4, "rest.log", "activation")
 
 
+def test_a_mask_does_not_hide_why_an_exponential_overflowed(serve):
+    class Masked(nn.Module):
+        def forward(self, x):
+            return x.masked_fill(torch.arange(2) > 0, -math.inf)
+
+    class Exp(nn.Module):
+        def forward(self, x):
+            return x.exp()
+
+    server, model = serve(), nn.Sequential(nn.Linear(8, 2), Masked(), Exp())
+    watched_training(server, model, sgd(model), 4, huge_at(2))
+    origin = server.diagnose()["origin"]
+    assert (origin["tensor"], origin["why"]) == ("2", "a float32 overflow")
+
+
+def test_logging_after_the_last_step_leaves_none_unfinished(serve):
+    server, model = serve(), mlp()
+    optimizer = sgd(model)
+    with healthpill.watch(model, optimizer, server.address) as watcher:
+        train(model, optimizer, 4)
+        watcher.log("loss", 1.0)
+    assert server.diagnose()["unfinished"] == []
+
+
 def scaled_training(server, steps, overflows, fused=False):
     model = mlp()
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
