@@ -16,12 +16,17 @@ BUILD = Path("build").resolve()
 DATABASE = BUILD / "tidy"
 
 
+def is_ours(file: Path) -> bool:
+    """Generated code is not, nor nanobind's, which is compiled with ours."""
+    return file.suffix in (".cc", ".cu") and not file.is_relative_to(BUILD)
+
+
 def write_database() -> list[str]:
     """Returns the files in it."""
     commands = {
         entry["file"]: entry
         for entry in json.loads((BUILD / "compile_commands.json").read_text())
-        if "nvcc" not in entry["command"] and not Path(entry["file"]).is_relative_to(BUILD)
+        if "nvcc" not in entry["command"] and is_ours(Path(entry["file"]))
     }
     DATABASE.mkdir(exist_ok=True)
     (DATABASE / "compile_commands.json").write_text(json.dumps(list(commands.values())))
