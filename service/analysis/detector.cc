@@ -160,7 +160,9 @@ void Detector::NoteSkipped(Snapshot now, size_t index) {
 
   Snapshot& first = streak->second.first;
   std::erase_if(skipped_steps_, [&](int64_t step) { return step >= first.step().number; });
-  const Record* origin = first.flow() != nullptr ? FirstBadGradient(first) : FirstUnabsorbed(first);
+  // Without a graph, the forward pass may show what spoiled the gradients.
+  const Record* origin = first.flow() == nullptr ? FirstUnabsorbed(first) : nullptr;
+  if (origin == nullptr) origin = FirstBadGradient(first);
   failure_.emplace(Failure{std::move(first), {origin}});
 }
 

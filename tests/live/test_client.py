@@ -98,6 +98,15 @@ def test_a_step_that_is_logged_again_or_has_odd_tensors_loses_nothing(serve, cap
     assert len(caplog.records) == 1
 
 
+def test_endless_bad_gradients_that_look_like_a_mask_are_dated_at_the_first(serve):
+    server = serve()
+    with healthpill.Client(server.address) as client:
+        for step in range(20):
+            client.log(step, {"grads": {"a": -math.inf, "b": 1.0}})
+    origin = server.diagnose()["origin"]
+    assert (origin["step"], origin["tensor"]) == (0, "grads/a")
+
+
 def test_a_step_that_hangs_is_seen_meanwhile(serve):
     server = serve()
     with healthpill.Client(server.address) as client:
