@@ -255,6 +255,10 @@ std::vector<store::StoredAttempt> LatestAttempts(
   return latest;
 }
 
+const store::StoredAttempt& LastWritten(const std::vector<store::StoredAttempt>& attempts) {
+  return *std::ranges::max_element(attempts, {}, &store::StoredAttempt::last_write_us);
+}
+
 absl::StatusOr<Diagnosis> Diagnose(store::Reader& reader,
                                    const std::vector<store::StoredAttempt>& attempts,
                                    std::optional<int64_t> step) {

@@ -61,6 +61,9 @@ struct Diagnosis {
 // reader's order.
 std::vector<store::StoredAttempt> LatestAttempts(const std::vector<store::StoredAttempt>& attempts);
 
+// Of one or more. Its run is the latest.
+const store::StoredAttempt& LastWritten(const std::vector<store::StoredAttempt>& attempts);
+
 // Of the latest attempt of each rank. `attempts` are all those of one run. With a `step`, the
 // verdict is on that step alone.
 absl::StatusOr<Diagnosis> Diagnose(store::Reader& reader,

@@ -6,8 +6,6 @@
 #include <initializer_list>
 #include <string_view>
 
-#include "absl/strings/match.h"
-
 namespace healthpill::analysis {
 namespace {
 
@@ -50,12 +48,20 @@ std::string OutsideItsDomain(const Origin& origin, std::string_view op) {
 
 // These ops give an Inf from finite inputs in no other way.
 bool OnlyOverflows(std::string_view op) {
-  return absl::StrContains(
-      " Add AddN AddV2 Addmm BatchMatMul BatchMatMulV2 BiasAdd Bmm Cast Conv2D Convolution Cosh "
-      "Cumsum"
-      " Einsum Exp Expm1 L2Loss MatMul Mm Mul Prod RealDiv Reciprocal Sinh Square "
-      "SquaredDifference Sub Sum ",
-      fmt::format(" {} ", op));
+  return IsOneOf(op, {"Add",         "AddN",
+                      "AddV2",       "Addmm",
+                      "BatchMatMul", "BatchMatMulV2",
+                      "BiasAdd",     "Bmm",
+                      "Cast",        "Conv2D",
+                      "Convolution", "Cosh",
+                      "Cumsum",      "Einsum",
+                      "Exp",         "Expm1",
+                      "L2Loss",      "MatMul",
+                      "Mm",          "Mul",
+                      "Prod",        "RealDiv",
+                      "Reciprocal",  "Sinh",
+                      "Square",      "SquaredDifference",
+                      "Sub",         "Sum"});
 }
 
 }  // namespace

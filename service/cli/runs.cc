@@ -10,6 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "kernels/status_macros.h"
+#include "service/analysis/diagnosis.h"
 #include "service/cli/text.h"
 
 namespace healthpill::cli {
@@ -95,8 +96,7 @@ absl::Status PrintRuns(const std::filesystem::path& logdir, Terminal terminal) {
 absl::StatusOr<std::vector<store::StoredAttempt>> AttemptsOfRun(
     const std::vector<store::StoredAttempt>& attempts, const std::string& run) {
   if (attempts.empty()) return absl::NotFoundError("no trainer has sent anything yet");
-  std::string name =
-      std::ranges::max_element(attempts, {}, &store::StoredAttempt::last_write_us)->run;
+  std::string name = analysis::LastWritten(attempts).run;
   if (!run.empty()) {
     HP_ASSIGN_OR_RETURN(name, ResolveRun(attempts, run));
   }

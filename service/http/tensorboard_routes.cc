@@ -22,7 +22,7 @@ absl::StatusOr<Attempts> LatestOfRun(store::Reader& reader, const Request& reque
   HP_ASSIGN_OR_RETURN(Attempts attempts, reader.Attempts());
   std::string run = request.Text("run").value_or(".");
   if (!attempts.empty() && (run == tfdbg::kEventsFolder || run == ".")) {
-    run = std::ranges::max_element(attempts, {}, &store::StoredAttempt::last_write_us)->run;
+    run = analysis::LastWritten(attempts).run;
   }
   HP_ASSIGN_OR_RETURN(const std::optional<int64_t> rank, request.Integer("rank"));
   std::erase_if(attempts, [&](const Attempt& attempt) {

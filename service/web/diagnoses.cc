@@ -1,7 +1,5 @@
 #include "service/web/diagnoses.h"
 
-#include <algorithm>
-
 #include "kernels/status_macros.h"
 
 namespace healthpill::web {
@@ -9,8 +7,7 @@ namespace healthpill::web {
 absl::StatusOr<std::shared_ptr<const analysis::Diagnosis>> Diagnoses::Of(
     store::Reader& reader, const std::vector<store::StoredAttempt>& attempts) {
   constexpr int kRestPerWork = 9;
-  const int64_t last_write_us =
-      std::ranges::max_element(attempts, {}, &store::StoredAttempt::last_write_us)->last_write_us;
+  const int64_t last_write_us = analysis::LastWritten(attempts).last_write_us;
   const std::scoped_lock lock(mutex_);
   Kept& kept = kept_[attempts[0].run];
   const Clock::time_point start = Clock::now();

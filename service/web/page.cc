@@ -43,8 +43,7 @@ absl::StatusOr<Subject> SubjectOf(const Request& request, store::Reader& reader,
                                   Diagnoses& diagnoses) {
   HP_ASSIGN_OR_RETURN(Attempts attempts, reader.Attempts());
   if (attempts.empty()) return absl::NotFoundError("no trainer has sent anything yet");
-  const std::string run = request.Text("run").value_or(
-      std::ranges::max_element(attempts, {}, &store::StoredAttempt::last_write_us)->run);
+  const std::string run = request.Text("run").value_or(analysis::LastWritten(attempts).run);
   std::erase_if(attempts, [&](const Attempt& attempt) { return attempt.run != run; });
   if (attempts.empty()) return absl::NotFoundError(fmt::format("there is no run {:?}", run));
   Subject subject{reader, analysis::LatestAttempts(attempts)};
@@ -75,8 +74,7 @@ absl::StatusOr<Response> Overview(const std::filesystem::path& logdir,
   for (const store::StoredAttempt& attempt : attempts) by_name[attempt.run].push_back(attempt);
   std::multimap<int64_t, Json, std::greater<>> by_time;
   for (const auto& [name, of_run] : by_name) {
-    const int64_t time =
-        std::ranges::max_element(of_run, {}, &store::StoredAttempt::last_write_us)->last_write_us;
+    const int64_t time = analysis::LastWritten(of_run).last_write_us;
     Json ranks = Json::array();
     for (const Attempt& attempt : analysis::LatestAttempts(of_run)) ranks.push_back(attempt.rank);
     by_time.emplace(
