@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/dtype.h"
 #include "kernels/pill.h"
+#include "service/store/limits.h"
 
 namespace healthpill {
 
@@ -48,8 +49,6 @@ using Shape = std::vector<int64_t>;
 
 // How many bytes such a tensor's numbers take, or why there can be no such tensor.
 absl::StatusOr<uint64_t> BytesIn(const Shape& shape, DType dtype);
-
-inline constexpr size_t kMaxDimensions = 254;  // TensorFlow's own limit.
 
 // All that some clients tell of a tensor.
 struct NanCount {
