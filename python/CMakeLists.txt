@@ -24,7 +24,9 @@ foreach(module ${modules})
 endforeach()
 
 if(SKBUILD)
-  install(TARGETS _native DESTINATION healthpill)
-  install(FILES ${messages} DESTINATION healthpill/v1)
-  install(TARGETS healthpill DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  install(TARGETS _native DESTINATION healthpill COMPONENT wheel)
+  install(FILES ${messages} DESTINATION healthpill/v1 COMPONENT wheel)
+  install(TARGETS healthpill DESTINATION healthpill/bin COMPONENT wheel)
+  install(PROGRAMS ${PROJECT_SOURCE_DIR}/cmake/launcher.py RENAME healthpill
+    DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)
 endif()
