@@ -21,6 +21,13 @@ if(HEALTHPILL_PYTHON AND HEALTHPILL_WITH_CUDA)
   add_subdirectory(python)
 endif()
 
+# fuzz/run.sh builds these itself, with clang. This puts them in clang-tidy's list.
+find_package(nlohmann_json REQUIRED)
+add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL
+  fuzz/file_targets.cc fuzz/main.cc fuzz/text_targets.cc fuzz/wire_targets.cc)
+target_link_libraries(fuzz_targets
+  PRIVATE healthpill_proto healthpill_tfdbg nlohmann_json::nlohmann_json)
+
 # What the sanitizers run. TSan sees false races in gRPC, which is not instrumented.
 add_custom_target(socket_free_tests)
 add_dependencies(socket_free_tests kernels_test service_test)

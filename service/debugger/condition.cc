@@ -32,6 +32,10 @@ auto MeasureNamed(const std::string& word) -> double (*)(const Pill&) {
 
 absl::StatusOr<Condition> Condition::Parse(const std::string& text) {
   static const LazyRE2 kForm = {R"((?is)([a-z-]+)(?:\s*([<>]=?)\s*(\S+))?(?:\s+in\s+(.+))?)"};
+  if (text.size() > kMaxExpressionBytes) {
+    return absl::InvalidArgumentError(fmt::format("a condition has {} bytes, over the limit of {}",
+                                                  text.size(), kMaxExpressionBytes));
+  }
   Condition condition;
   condition.text_ = std::string(absl::StripAsciiWhitespace(text));
   std::string word;
@@ -65,7 +69,8 @@ bool Condition::IsMetBy(const Record& record) const {
   const auto* pill = std::get_if<Pill>(&record.summary);
   if (pill == nullptr || pill->finite() == 0) return false;
   const double value = measure_(*pill);
-  return value == bound_ ? or_equal_ : (value > bound_) == above_;
+  if (value == bound_) return or_equal_;
+  return above_ ? value > bound_ : value < bound_;  // NaN is neither.
 }
 
 }  // namespace healthpill::debugger

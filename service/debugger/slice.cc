@@ -51,6 +51,10 @@ absl::StatusOr<Range> ParseRange(const std::string& text, int64_t length) {
 }  // namespace
 
 absl::StatusOr<std::vector<Range>> ParseSlice(const std::string& text, const Shape& shape) {
+  if (text.size() > kMaxExpressionBytes) {
+    return absl::InvalidArgumentError(fmt::format("a slice has {} bytes, over the limit of {}",
+                                                  text.size(), kMaxExpressionBytes));
+  }
   std::string inner(absl::StripAsciiWhitespace(text));
   if (inner.starts_with('[') && inner.ends_with(']')) inner = inner.substr(1, inner.size() - 2);
   std::vector<std::string> parts = absl::StrSplit(inner, ',');

@@ -3,181 +3,150 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <optional>
+
+#include "service/tfdbg/wire.h"
 
 namespace healthpill::tfdbg {
 namespace {
 
-enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kBytes = 2, kFixed32 = 5 };
-
-// A field's number and wire type, as they are joined on the wire.
-constexpr uint64_t Tag(uint64_t number, WireType type) { return number << 3 | type; }
-
-struct Field {
-  uint64_t tag = 0;
-  uint64_t number = 0;  // A varint's value, or a fixed field's bits.
-  SliceReader bytes;
-};
-
-bool ReadVarint(SliceReader& in, uint64_t& value) {
-  value = 0;
-  for (int shift = 0; shift < 64 && !in.empty(); shift += 7) {
-    const auto byte = static_cast<uint64_t>(in.Next(1)[0]);
-    value |= (byte & 0x7F) << shift;
-    if (byte < 0x80) return true;
-  }
-  return false;
-}
-
-bool ReadFixed(SliceReader& in, size_t bytes, uint64_t& value) {
-  if (in.size() < bytes) return false;
-  in.CopyTo(std::as_writable_bytes(std::span(&value, 1)).first(bytes));
-  return true;
-}
-
-bool ReadField(SliceReader& in, Field& field) {
-  if (!ReadVarint(in, field.tag) || field.tag >> 3 == 0) return false;
-  switch (field.tag & 7) {
-    case kVarint:
-      return ReadVarint(in, field.number);
-    case kFixed64:
-      return ReadFixed(in, 8, field.number);
-    case kFixed32:
-      return ReadFixed(in, 4, field.number);
-    case kBytes:
-      if (!ReadVarint(in, field.number) || field.number > in.size()) return false;
-      field.bytes = in.Take(field.number);
-      return true;
-    default:
-      return false;
-  }
-}
-
-// Calls `visit` with each Field, until it or the message fails.
-template <class Visitor>
-bool Walk(SliceReader message, Visitor visit) {
-  while (!message.empty()) {
-    Field field;
-    if (!ReadField(message, field) || !visit(field)) return false;
-  }
-  return true;
-}
-
-// The same for the fields that have one tag.
-template <class Visitor>
-bool WalkOnly(uint64_t tag, SliceReader message, Visitor visit) {
-  return Walk(message, [&](const Field& field) { return field.tag != tag || visit(field); });
-}
-
-bool ReadShape(SliceReader shape, Event& event) {
-  return WalkOnly(Tag(2, kBytes), shape, [&](const Field& dim) {
-    event.shape.push_back(0);
-    return WalkOnly(Tag(1, kVarint), dim.bytes, [&](const Field& size) {
-      event.shape.back() = static_cast<int64_t>(size.number);
-      return true;
-    });
-  });
-}
+using wire::Tag;
 
 // TensorProto's half_val, float_val and so on, packed or not.
-bool ListsNumbers(uint64_t tag) {
-  constexpr std::array<uint64_t, 11> kNumbers = {5, 6, 7, 9, 10, 11, 12, 13, 16, 17, 18};
+bool ListsNumbers(uint32_t tag) {
+  constexpr std::array<uint32_t, 11> kNumbers = {5, 6, 7, 9, 10, 11, 12, 13, 16, 17, 18};
   return std::find(kNumbers.begin(), kNumbers.end(), tag >> 3) != kNumbers.end();
 }
 
-bool ReadTensor(SliceReader tensor, Event& event) {
-  return Walk(tensor, [&](const Field& field) {
-    switch (field.tag) {
-      case Tag(1, kVarint):
-        event.dtype = static_cast<int32_t>(field.number);
-        return true;
-      case Tag(2, kBytes):
-        return ReadShape(field.bytes, event);
-      case Tag(4, kBytes):
-        event.payload = field.bytes;
-        return true;
-      default:
-        event.has_listed_numbers |= ListsNumbers(field.tag);
-        return true;
-    }
-  });
-}
-
-bool ReadPluginJson(SliceReader metadata, Event& event) {
-  return WalkOnly(Tag(1, kBytes), metadata, [&](const Field& plugin_data) {
-    return WalkOnly(Tag(2, kBytes), plugin_data.bytes, [&](const Field& content) {
-      event.plugin_json = ToString(content.bytes);
-      return true;
-    });
-  });
-}
-
-bool ReadSummaryValue(SliceReader value, Event& event) {
-  ++event.values;
-  return Walk(value, [&](const Field& field) {
-    switch (field.tag) {
-      case Tag(7, kBytes):
-        event.node_name = ToString(field.bytes);
-        return true;
-      case Tag(8, kBytes):
-        return ReadTensor(field.bytes, event);
-      case Tag(9, kBytes):
-        return ReadPluginJson(field.bytes, event);
-      default:
-        return true;
-    }
-  });
-}
-
-Event::Kind KindOf(uint64_t tag) {
+// The fields of the oneof.
+std::optional<Event::Kind> KindOf(uint32_t tag) {
   switch (tag) {
-    case Tag(4, kBytes):
+    case Tag(3, wire::kBytes):
+      return Event::Kind::kOther;
+    case Tag(4, wire::kBytes):
       return Event::Kind::kGraphChunk;
-    case Tag(5, kBytes):
+    case Tag(5, wire::kBytes):
       return Event::Kind::kTensorChunk;
-    case Tag(6, kBytes):
+    case Tag(6, wire::kBytes):
       return Event::Kind::kMetadata;
     default:
-      return Event::Kind::kOther;
+      return std::nullopt;
   }
 }
 
-bool ReadBody(const Field& field, Event& event) {
-  if (field.tag == Tag(1, kFixed64)) event.wall_time_us = std::bit_cast<double>(field.number);
-  if (field.tag == Tag(2, kVarint)) event.step = static_cast<int64_t>(field.number);
-  switch (KindOf(field.tag)) {
-    case Event::Kind::kGraphChunk:
-      event.payload = field.bytes;
-      return true;
-    case Event::Kind::kTensorChunk:
-      return WalkOnly(Tag(1, kBytes), field.bytes,
-                      [&](const Field& value) { return ReadSummaryValue(value.bytes, event); });
-    case Event::Kind::kMetadata:
-      return WalkOnly(Tag(2, kBytes), field.bytes, [&](const Field& text) {
-        event.payload = text.bytes;
-        return true;
-      });
-    default:
-      return true;
+// It reads on past what is over a limit, since what follows tells whether the sender waits.
+class EventReader {
+ public:
+  explicit EventReader(Event& event) : event_(event) {}
+
+  absl::Status Read(SliceReader message) {
+    while (!message.empty()) {
+      wire::Field field;
+      const bool whole = wire::ReadField(message, field);
+      // Even a field that is cut short tells whether its sender waits for a reply.
+      if (const auto kind = KindOf(field.tag); kind && kind != event_.kind) Restart(*kind, 0);
+      if (!whole || !ReadBody(field).ok()) {
+        return absl::InvalidArgumentError("the message is not a well-formed Event");
+      }
+    }
+    return over_limit_;
   }
-}
+
+ private:
+  // Of a oneof's fields, and of a summary's values, the last counts.
+  void Restart(Event::Kind kind, int values) {
+    event_ = {
+        .kind = kind, .wall_time_us = event_.wall_time_us, .step = event_.step, .values = values};
+  }
+
+  absl::Status ReadBody(const wire::Field& field) {
+    switch (field.tag) {
+      case Tag(1, wire::kFixed64):
+        event_.wall_time_us = std::bit_cast<double>(field.number);
+        break;
+      case Tag(2, wire::kVarint):
+        event_.step = static_cast<int64_t>(field.number);
+        break;
+      case Tag(4, wire::kBytes):
+        event_.payload = field.bytes;
+        break;
+      case Tag(5, wire::kBytes):
+        return wire::ForEach(1, field.bytes, [&](SliceReader value) { return ReadValue(value); });
+      case Tag(6, wire::kBytes):
+        return wire::FindBytes(2, field.bytes, event_.payload);
+      default:
+        break;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadValue(SliceReader value) {
+    Restart(event_.kind, event_.values + 1);
+    return wire::Walk(value, [&](const wire::Field& field) {
+      switch (field.tag) {
+        case Tag(7, wire::kBytes):
+          return ReadText("a tensor's name", field.bytes, kMaxNameBytes, event_.node_name);
+        case Tag(8, wire::kBytes):
+          return ReadTensor(field.bytes);
+        case Tag(9, wire::kBytes):
+          return ReadPluginJson(field.bytes);
+        default:
+          return absl::OkStatus();
+      }
+    });
+  }
+
+  absl::Status ReadTensor(SliceReader tensor) {
+    return wire::Walk(tensor, [&](const wire::Field& field) {
+      switch (field.tag) {
+        case Tag(1, wire::kVarint):
+          event_.dtype = static_cast<int32_t>(field.number);
+          break;
+        case Tag(2, wire::kBytes):
+          return wire::ForEach(2, field.bytes, [&](SliceReader dim) { return ReadDimension(dim); });
+        case Tag(4, wire::kBytes):
+          event_.payload = field.bytes;
+          break;
+        default:
+          event_.has_listed_numbers |= ListsNumbers(field.tag);
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  absl::Status ReadDimension(SliceReader dim) {
+    if (event_.shape.size() < kMaxDimensions) {
+      return wire::FindNumber(1, dim, event_.shape.emplace_back());
+    }
+    if (over_limit_.ok()) {
+      over_limit_ = absl::ResourceExhaustedError(
+          fmt::format("its shape is over the limit of {} dimensions", kMaxDimensions));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadPluginJson(SliceReader metadata) {
+    return wire::ForEach(1, metadata, [&](SliceReader plugin_data) {
+      return wire::ForEach(2, plugin_data, [&](SliceReader content) {
+        return ReadText("its chunk's metadata", content, kMaxMetadataBytes, event_.plugin_json);
+      });
+    });
+  }
+
+  absl::Status ReadText(std::string_view what, SliceReader bytes, size_t limit, std::string& text) {
+    over_limit_.Update(wire::CheckSize(what, bytes.size(), limit));
+    text = bytes.size() <= limit ? ToString(bytes) : "";
+    return absl::OkStatus();
+  }
+
+  Event& event_;
+  absl::Status over_limit_;
+};
 
 }  // namespace
 
 absl::Status ReadEvent(SliceReader message, Event& event) {
-  while (!message.empty()) {
-    Field field;
-    const bool whole = ReadField(message, field);
-    // Even a field that is cut short tells whether its sender waits for a reply.
-    if (const Event::Kind kind = KindOf(field.tag);
-        kind != Event::Kind::kOther && kind != event.kind) {
-      // A oneof: the last one counts.
-      event = {.kind = kind, .wall_time_us = event.wall_time_us, .step = event.step};
-    }
-    if (!whole || !ReadBody(field, event)) {
-      return absl::InvalidArgumentError("the message is not a well-formed Event");
-    }
-  }
-  return absl::OkStatus();
+  return EventReader(event).Read(message);
 }
 
 std::string ToString(SliceReader bytes) {

@@ -30,6 +30,7 @@ struct Event {
 };
 
 // After a failure `event` keeps what was read before it, so that the sender can still be answered.
+// If a part is over a limit, the status is ResourceExhausted and `event` has all the rest.
 absl::Status ReadEvent(SliceReader message, Event& event);
 
 std::string ToString(SliceReader bytes);

@@ -146,6 +146,11 @@ absl::Status ReadEventsFile(const std::filesystem::path& path,
   for (int64_t events = 0; events == 0 || file.peek() != EOF; ++events) {
     const auto length = ReadNumber<uint64_t>(file);
     bool is_whole = ReadNumber<uint32_t>(file) == Checksum(BytesOf(length)) && length <= size;
+    if (is_whole && length > kMaxFileEventBytes) {
+      return absl::ResourceExhaustedError(
+          fmt::format("after {} events, which were read, one has {} bytes, over the limit of {}",
+                      events, length, kMaxFileEventBytes));
+    }
     if (is_whole) {
       event.resize(length);
       file.read(event.data(), std::ssize(event));

@@ -37,12 +37,16 @@ class IncomingGraph {
     std::string bytes;
   };
 
-  absl::Status AddDevice(const std::string& graph_def, std::vector<Node>& gated);
+  absl::Status AddChunk(const std::string& key, int64_t index, SliceReader bytes,
+                        Progress& progress);
+  absl::Status AddDevice(SliceReader graph, std::vector<Node>& gated);
 
   std::map<std::string, Partial> partial_;  // By the "hash,device,time" before their chunks.
   std::vector<Node> nodes_;
   std::map<std::string, std::string> sent_;  // The tensor that goes over each edge between devices.
-  std::map<size_t, std::string> received_;   // The edge of each _Recv, by its index in nodes_.
+  std::map<std::string, size_t> receivers_;  // Each edge's one _Recv, as an index into nodes_.
+  size_t wire_bytes_ = 0;                    // Of this step's chunks, refused ones too.
+  size_t expanded_bytes_ = 0;
 };
 
 }  // namespace healthpill::tfdbg

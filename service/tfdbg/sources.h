@@ -10,6 +10,8 @@
 namespace healthpill::tfdbg {
 
 absl::StatusOr<std::vector<Entry>> ReadTracebacks(SliceReader call_traceback);
+
+// A file that is over a limit becomes a Reject, and the others are kept.
 absl::StatusOr<std::vector<Entry>> ReadSourceFiles(SliceReader debugged_source_files);
 
 }  // namespace healthpill::tfdbg
