@@ -38,7 +38,7 @@ const Target& ChosenTarget() {
   return kTarget;
 }
 
-// Goes down into a random field, and there mutates its bytes or repeats one of its own fields.
+// Goes down into a random field, and mutates it or a copy, which may get another number.
 // NOLINTNEXTLINE(misc-no-recursion)
 void MutateMessage(std::string& bytes, std::minstd_rand& random) {
   google::protobuf::UnknownFieldSet fields;
@@ -47,8 +47,9 @@ void MutateMessage(std::string& bytes, std::minstd_rand& random) {
     if (field.type() == google::protobuf::UnknownField::TYPE_LENGTH_DELIMITED) {
       std::string inner = field.length_delimited();
       MutateMessage(inner, random);
-      if (random() % 8 == 0) {
-        fields.AddLengthDelimited(field.number(), inner);
+      if (random() % 4 == 0) {
+        const int other = 1 + static_cast<int>(random() % 9);
+        fields.AddLengthDelimited(random() % 2 == 0 ? field.number() : other, inner);
       } else {
         *field.mutable_length_delimited() = inner;
       }

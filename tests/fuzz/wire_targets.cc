@@ -356,10 +356,10 @@ Target EventTarget() {
   const std::string clock = Varint(1 << 3 | 1) + "12345678" + NumberField(2, 5);
   const std::string tensor = NumberField(1, 1) + ShapeField(2) + BytesField(4, "abcd");
   return {CheckEvent,
-          {clock + BytesField(3, "brain.Event:2"), clock + BytesField(4, "h|0|1|"),
-           clock + BytesField(6, BytesField(2, "{}")),
+          {BytesField(4, "") + clock + BytesField(3, "brain.Event:2"),
+           clock + BytesField(4, "h|0|1|"), clock + BytesField(6, BytesField(2, "{}")),
            clock + BytesField(5, ValueField("a:0:DebugIdentity", tensor, "{}")),
-           BytesField(5, ValueField("a", BytesField(5, "abcd"), "")),
+           BytesField(5, ValueField("a", BytesField(5, "abcd"), "") + ValueField("b", "", "")),
            BytesField(5, ValueField("a", ShapeField(kMaxDimensions), "")),
            BytesField(5, ValueField(std::string(kMaxNameBytes, 'a'), tensor, ""))},
           true};
@@ -390,12 +390,13 @@ Target GraphTarget() {
 
 Target SourcesTarget() {
   const std::string origin = BytesField(3, BytesField(1, NumberField(2, 3) + NumberField(7, 2))) +
-                             BytesField(4, NumberField(1, 2) + BytesField(2, "main"));
+                             BytesField(4, NumberField(1, 2) + BytesField(2, "main")) +
+                             BytesField(4, NumberField(1, 2) + BytesField(2, "train"));
   const std::string longest(kMaxNameBytes, 'a');
   return {CheckSources,
           {BytesField(2, "key") + origin + OpLogField("a", "train.py", 2),
            OpLogField("a", longest, 300), OpLogField("a", longest, 400),
-           FileField("a.py", "pass", 3) + FileField("b.py", "", 0),
+           FileField("a.py", "pass", 3) + FileField("b.py", "", 2) + FileField("c.py", "", 0),
            FileField(longest + "a", "pass", 1) + FileField(longest.substr(1000), "pass", 1)},
           true};
 }
