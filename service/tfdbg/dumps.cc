@@ -8,8 +8,6 @@
 #include <optional>
 #include <tuple>
 
-#include "service/store/schema.h"
-
 namespace healthpill::tfdbg {
 namespace {
 
@@ -43,8 +41,8 @@ std::optional<DumpFile> Classify(const fs::path& path) {
 bool IsHarmless(const fs::path& path) {
   const std::string name = path.filename();
   return name.starts_with("_tfdbg_fetches_info") || name.starts_with("_tfdbg_feed_keys_info") ||
-         name == "alert_registry.json" || name.starts_with(store::kFileName) ||
-         name == store::kLockName;
+         name == "alert_registry.json" || name.starts_with("healthpill.db") ||
+         name == "healthpill.lock";
 }
 
 fs::path FolderOf(const DumpFile& file) {
