@@ -6,7 +6,6 @@
 
 #include <chrono>
 #include <filesystem>
-#include <future>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -32,7 +31,8 @@ double Seconds(Work work) {
 
 class Run {
  public:
-  explicit Run(const std::filesystem::path& logdir) : writer_(store::Writer::Open(logdir).value()) {
+  explicit Run(const std::filesystem::path& logdir)
+      : writer_(store::Writer::Open({logdir}).value()) {
     for (int64_t i = 0; i < kTensors; ++i) {
       names_.push_back(fmt::format("model/layer_{}/dense/MatMul:0", i));
     }
@@ -47,9 +47,7 @@ class Run {
       writer_->Write(attempt_, Step{.number = step_, .iteration = step_, .ended = true});
       writer_->Commit([] {});
     }
-    const auto done = std::make_shared<std::promise<void>>();
-    writer_->Commit([done] { done->set_value(); });
-    done->get_future().wait();
+    writer_->CommitAndWait();
   }
 
  private:
@@ -83,11 +81,11 @@ double QuerySeconds(const std::filesystem::path& logdir, const store::RecordFilt
                     size_t expected) {
   size_t found = 0;
   const double seconds = Seconds([&] {
-    store::Reader reader = store::Reader::Open(logdir).value();
-    const auto count = [&](const Step&, const std::vector<Record>& records) {
+    const auto reader = store::OpenReader({logdir}).value();
+    const auto count = [&](const Attempt&, const Step&, const std::vector<Record>& records) {
       found += records.size();
     };
-    reader.ForEachStep(reader.Attempts().value().at(0), filter, count).IgnoreError();
+    reader->ForEachStep(reader->Attempts().value(), filter, count).IgnoreError();
   });
   if (found != expected) {
     throw std::runtime_error(fmt::format("a query found {} records, not {}", found, expected));
@@ -97,9 +95,9 @@ double QuerySeconds(const std::filesystem::path& logdir, const store::RecordFilt
 
 double DiagnosisSeconds(const std::filesystem::path& logdir) {
   return Seconds([&] {
-    store::Reader reader = store::Reader::Open(logdir).value();
+    const auto reader = store::OpenReader({logdir}).value();
     const analysis::Diagnosis diagnosis =
-        analysis::Diagnose(reader, reader.Attempts().value()).value();
+        analysis::Diagnose(*reader, reader->Attempts().value()).value();
     if (diagnosis.verdict != analysis::Verdict::kHealthy) {
       throw std::runtime_error("the run is not healthy");
     }

@@ -72,6 +72,12 @@ void Engine::Flush() {
   for (const auto& pipeline : pipelines_) pipeline->Flush();
 }
 
+Engine::Counts Engine::counts() const {
+  Counts counts{.cpu_bytes = cpu_bytes_, .cpu_pills = cpu_pills_, .gpu_pills = gpu_pills_};
+  for (const uint64_t bytes : BytesReducedOnGpus()) counts.gpu_bytes += bytes;
+  return counts;
+}
+
 std::vector<uint64_t> Engine::BytesReducedOnGpus() const {
   std::vector<uint64_t> bytes;
   bytes.reserve(pipelines_.size());
@@ -131,6 +137,7 @@ void Reduction::Add(SliceReader bytes) {
 }
 
 void Reduction::AddOnCpu(SliceReader bytes) {
+  engine_->cpu_bytes_ += bytes.size();
   while (!bytes.empty()) {
     Slice piece = bytes.Next();
     if (split_bytes_ > 0) {
@@ -148,6 +155,7 @@ void Reduction::AddOnCpu(SliceReader bytes) {
 }
 
 void Reduction::Finish(std::function<void(const Pill&)> done) && {
+  ++(offloaded_ ? engine_->gpu_pills_ : engine_->cpu_pills_);
   if (!offloaded_) {
     done(ToPill(tally_));
     return;

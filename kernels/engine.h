@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -47,6 +48,15 @@ class Engine {
   // Sends half-filled batches on their way at once.
   void Flush();
 
+  // Since it was created. A pill counts as a GPU's if one was given any of its bytes.
+  struct Counts {
+    uint64_t cpu_bytes = 0;
+    uint64_t cpu_pills = 0;
+    uint64_t gpu_bytes = 0;
+    uint64_t gpu_pills = 0;
+  };
+  Counts counts() const;
+
   // For each GPU in use.
   std::vector<uint64_t> BytesReducedOnGpus() const;
 
@@ -61,6 +71,9 @@ class Engine {
   const size_t gpu_min_bytes_;
   std::vector<std::unique_ptr<Pipeline>> pipelines_;
   std::string description_;
+  std::atomic<uint64_t> cpu_bytes_ = 0;
+  std::atomic<uint64_t> cpu_pills_ = 0;
+  std::atomic<uint64_t> gpu_pills_ = 0;
 };
 
 // The reduction of one tensor of a numeric dtype. Its memory does not depend on the tensor's size.

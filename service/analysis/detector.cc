@@ -16,6 +16,8 @@ constexpr size_t kStepsUntilAbandoned = 8;
 // --every makes hard to tell, and if they became usual, the scale's collapse would go unseen.
 constexpr int64_t kStepsUntilGradientsAreUsual = 64;
 
+constexpr size_t kStepsRemembered = 1024;
+
 bool Trains(const Dataflow& flow) {
   return !flow.graph().is_outline && std::ranges::any_of(flow.graph().nodes, [](const Node& node) {
     return IsOptimizerUpdate(node) || node.op.starts_with("AssignSub");
@@ -87,11 +89,37 @@ absl::StatusOr<Snapshot> Detector::Load(size_t index) {
   return Snapshot(step, std::move(records), std::move(coverage), usual_, !Neighbour(index, -1));
 }
 
+std::set<int64_t> Detector::TellingSteps() const {
+  std::set<int64_t> numbers;
+  for (const size_t index : with_new_kinds_) {
+    for (const size_t other : {index, index + 1, Neighbour(index, -1).value_or(index),
+                               Neighbour(index, +1).value_or(index)}) {
+      if (other < steps_.size()) numbers.insert(steps_[other].number);
+    }
+  }
+  return numbers;
+}
+
+void Detector::ForgetOldSteps() {
+  if (visited_ < 2 * kStepsRemembered) return;
+  const size_t forgotten = visited_ - kStepsRemembered;
+  steps_ = {steps_.begin() + static_cast<ptrdiff_t>(forgotten), steps_.end()};
+  visited_ = kStepsRemembered;
+  std::erase_if(streaks_, [&](const auto& entry) { return entry.second.last < forgotten; });
+  for (auto& [graph, streak] : streaks_) streak.last -= forgotten;
+  skipped_steps_.clear();
+  harmless_patterns_.clear();
+  with_new_kinds_.clear();
+}
+
 absl::Status Detector::ListSteps() {
+  if (visited_ > 0 && steps_[visited_ - 1].number == std::numeric_limits<int64_t>::max()) {
+    return absl::OkStatus();
+  }
   const int64_t first = visited_ < steps_.size() ? steps_[visited_].number
                         : steps_.empty()         ? std::numeric_limits<int64_t>::min()
                                                  : steps_.back().number + 1;
-  HP_ASSIGN_OR_RETURN(std::vector<store::StoredStep> fresh, reader_.Steps(attempt_, first));
+  HP_ASSIGN_OR_RETURN(std::vector<store::StoredStep> fresh, reader_.Steps(attempt_, {first}));
   steps_.resize(visited_);
   for (store::StoredStep& step : fresh) {
     HP_RETURN_IF_ERROR(FlowOf(step).status());
@@ -113,23 +141,22 @@ int64_t Detector::TrainingIteration(const Step& step) {
 
 absl::Status Detector::Visit(size_t index) {
   HP_ASSIGN_OR_RETURN(const bool has_new_kinds, HasNewKinds(steps_[index]));
-  if (!has_new_kinds) {
-    // For another rank's gradients.
-    if (steps_[index].skipped.value_or(false)) skipped_steps_.push_back(steps_[index].number);
-    return absl::OkStatus();
-  }
-  HP_ASSIGN_OR_RETURN(Snapshot now, Load(index));
-  HP_ASSIGN_OR_RETURN(failure_, Judge(now, index));
-  // In a step that is still running, it is too soon to say that anything was absorbed.
-  if (failure_ || (!steps_[index].ended && index + 1 == steps_.size())) return absl::OkStatus();
+  if (has_new_kinds) {
+    with_new_kinds_.push_back(index);
+    HP_ASSIGN_OR_RETURN(Snapshot now, Load(index));
+    HP_ASSIGN_OR_RETURN(failure_, Judge(now, index));
+    // In a step that is still running, it is too soon to say that anything was absorbed.
+    if (failure_ || (!steps_[index].ended && index + 1 == steps_.size())) return absl::OkStatus();
 
-  HP_ASSIGN_OR_RETURN(const bool skipped, WasSkipped(now, index));
-  NoteAbsorbed(now, skipped);
-  if (skipped) {
-    NoteSkipped(std::move(now), index);
-  } else if (steps_[index].skipped.value_or(false)) {
-    skipped_steps_.push_back(steps_[index].number);
+    HP_ASSIGN_OR_RETURN(const bool skipped, WasSkipped(now, index));
+    NoteAbsorbed(now, skipped);
+    if (skipped) {
+      NoteSkipped(std::move(now), index);
+      return absl::OkStatus();
+    }
   }
+  // For another rank's gradients.
+  if (steps_[index].skipped.value_or(false)) skipped_steps_.push_back(steps_[index].number);
   return absl::OkStatus();
 }
 
@@ -167,12 +194,17 @@ void Detector::NoteSkipped(Snapshot now, size_t index) {
 }
 
 absl::StatusOr<bool> Detector::HasNewKinds(const store::StoredStep& step) {
-  if (step.bad_records == 0) return false;
+  if (step.bad_records == 0 || harmless_patterns_.contains(step.pattern)) return false;
   HP_ASSIGN_OR_RETURN(const std::vector<store::BadRecord> records,
                       reader_.BadRecords(attempt_, step.number));
-  return std::ranges::any_of(records, [&](const store::BadRecord& bad) {
+  const bool has_new_kinds = std::ranges::any_of(records, [&](const store::BadRecord& bad) {
     return (bad.kinds & ~usual_.Of(*bad.tensor)) != 0;
   });
+  // The step may have been thinned out since it was listed.
+  if (!has_new_kinds && std::ssize(records) >= step.bad_records) {
+    harmless_patterns_.insert(step.pattern);
+  }
+  return has_new_kinds;
 }
 
 // Takes the snapshot if it shows a failure.

@@ -25,8 +25,9 @@ struct Failure {
   std::optional<Record> reached;       // Nothing if the failure is an endless run of skipped steps.
 };
 
-// It reads the index of bad records, and a whole step only when a tensor has a kind of value that
-// is new for it. So its work hardly grows with the number of healthy records.
+// It reads a step's bad records only when their pattern is new, and the whole step only when a
+// tensor has a kind of value that is new for it. So its work hardly grows with the number of
+// healthy records.
 class Detector {
  public:
   // The reader must outlive it.
@@ -56,6 +57,15 @@ class Detector {
   // Tensors whose non-finite values were absorbed, each as it was first seen.
   const std::vector<Record>& expected() const { return expected_; }
 
+  // Those of steps that it has found to have nothing new.
+  const std::set<int64_t>& harmless_patterns() const { return harmless_patterns_; }
+
+  // The numbers of the steps on which its findings rest.
+  std::set<int64_t> TellingSteps() const;
+
+  // For a caller that follows a run for days, and wants only its failure.
+  void ForgetOldSteps();
+
  private:
   absl::Status ListSteps();
   int64_t TrainingIteration(const Step& step);
@@ -80,6 +90,8 @@ class Detector {
   std::vector<store::StoredStep> steps_;
   size_t visited_ = 0;
   Usual usual_;
+  std::set<int64_t> harmless_patterns_;
+  std::vector<size_t> with_new_kinds_;  // Indices of steps.
   std::optional<Failure> failure_;
   std::vector<int64_t> skipped_steps_;
   std::vector<Record> expected_;

@@ -1,13 +1,16 @@
 #include "service/analysis/diagnosis.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <set>
 #include <tuple>
 #include <utility>
 
 #include "kernels/status_macros.h"
-#include "service/analysis/detector.h"
+#include "service/analysis/ranks.h"
 #include "service/analysis/window.h"
 
 namespace healthpill::analysis {
@@ -17,13 +20,6 @@ constexpr size_t kRunUpSteps = 16;
 constexpr size_t kSpreadSteps = 4;
 constexpr size_t kMostOtherOrigins = 4;
 constexpr size_t kMostFailedAttempts = 5;
-
-// One rank's latest attempt, and its failure.
-struct Rank {
-  Detector detector;
-  std::optional<Failure> judged;  // Of the step that was asked for.
-  const Failure* failure = nullptr;
-};
 
 struct Suspect {
   const Rank* rank;
@@ -99,10 +95,10 @@ absl::StatusOr<std::vector<RunUp>> FindRunUp(store::Reader& reader, const Detect
       steps.insert(steps.begin(), detector.steps()[index]);
     }
   }
-  HP_ASSIGN_OR_RETURN(Window window, LoadWindow(reader, origin.attempt, steps));
+  HP_ASSIGN_OR_RETURN(std::vector<Window> windows, LoadWindows(reader, {{&origin.attempt, steps}}));
   std::vector<RunUp> run_up;
   const auto add = [&](const Record& last) {
-    const auto history = window.extract({last.tensor, last.role});
+    const auto history = windows[0].extract({last.tensor, last.role});
     if (history.empty()) return;
     RunUp& series = run_up.emplace_back();
     for (const Sighting& sighting : history.mapped()) series.push_back(sighting.record);
@@ -121,14 +117,19 @@ absl::StatusOr<Spread> FindSpread(store::Reader& reader, const Rank& rank) {
   std::set<std::string> seen;
   for (const Record& expected : detector.expected()) seen.insert(expected.tensor);
   const size_t first = IndexOf(detector, spread.step);
-  for (size_t index = first; index < std::min(first + kSpreadSteps, detector.steps().size());
-       ++index) {
-    const int64_t step = detector.steps()[index].number;
-    HP_ASSIGN_OR_RETURN(const std::vector<store::BadRecord> records,
-                        reader.BadRecords(detector.attempt(), step));
-    for (const store::BadRecord& bad : records) {
-      if (bad.tensor->role != Role::kWeight || !seen.insert(bad.tensor->tensor).second) continue;
-      spread.weights.emplace_back(*bad.tensor).step = step;
+  std::vector<store::StepKey> steps;
+  for (size_t i = first; i < std::min(first + kSpreadSteps, detector.steps().size()); ++i) {
+    steps.push_back({&detector.attempt(), detector.steps()[i].number});
+  }
+  HP_ASSIGN_OR_RETURN(const auto records, reader.BadRecordsOfEach(steps, std::nullopt));
+  for (size_t i = 0; i < steps.size(); ++i) {
+    // By name, since stores differ in their ids.
+    std::map<std::string, const Record*> weights;
+    for (const store::BadRecord& bad : records[i]) {
+      if (bad.tensor->role == Role::kWeight) weights[bad.tensor->tensor] = bad.tensor;
+    }
+    for (const auto& [name, weight] : weights) {
+      if (seen.insert(name).second) spread.weights.emplace_back(*weight).step = steps[i].step;
     }
   }
   return spread;
@@ -148,10 +149,18 @@ absl::Status DescribeFailure(store::Reader& reader, const std::vector<Suspect>& 
         "it gathers values from ranks of which none showed a cause; watch every rank, with "
         "--ranks");
   }
+  if (const Gap& gap = diagnosis.gap;
+      gap.records > 0 && gap.first_step <= diagnosis.origin->step.number) {
+    diagnosis.origin->blind_spots.push_back(fmt::format(
+        "records from step {} to step {} were discarded", gap.first_step, gap.last_step));
+  }
   HP_ASSIGN_OR_RETURN(diagnosis.run_up, FindRunUp(reader, first.rank->detector, *diagnosis.origin));
   for (const Suspect& suspect : suspects) {
     if (suspect.record == suspect.rank->failure->origins[0]) {
       HP_ASSIGN_OR_RETURN(diagnosis.spread.emplace_back(), FindSpread(reader, *suspect.rank));
+      for (const Attempt* alike : std::span(suspect.rank->attempts).subspan(1)) {
+        diagnosis.spread.push_back({alike->rank, suspect.snapshot().step().number});
+      }
     }
     if (&suspect != &first && IsIndependent(suspect, first) &&
         diagnosis.other_origins.size() < kMostOtherOrigins) {
@@ -162,7 +171,8 @@ absl::Status DescribeFailure(store::Reader& reader, const std::vector<Suspect>& 
 }
 
 // The rank's last step, or the one that was asked for.
-absl::Status NoteUnfinished(Detector& detector, std::optional<int64_t> step, Diagnosis& diagnosis) {
+absl::Status NoteUnfinished(Rank& rank, std::optional<int64_t> step, Diagnosis& diagnosis) {
+  Detector& detector = rank.detector;
   const std::vector<store::StoredStep>& steps = detector.steps();
   const size_t index = step ? IndexOf(detector, *step) : steps.size() - 1;
   if (index >= steps.size() || (step && steps[index].number != step)) return absl::OkStatus();
@@ -172,47 +182,56 @@ absl::Status NoteUnfinished(Detector& detector, std::optional<int64_t> step, Dia
       index < 2 ? 0 : std::min(steps[index - 1].records, steps[index - 2].records);
   if (auto unfinished = FindUnfinished(now, detector.attempt().rank, before)) {
     if (detector.failure()) unfinished->turned_bad.clear();
-    diagnosis.unfinished.push_back(*std::move(unfinished));
+    for (const Attempt* attempt : rank.attempts) {
+      diagnosis.unfinished.emplace_back(*unfinished).rank = attempt->rank;
+    }
   }
   return absl::OkStatus();
 }
 
-absl::Status NoteRank(store::Reader& reader, Detector& detector, std::optional<int64_t> only,
-                      Diagnosis& diagnosis) {
+// All that never became a record, or is one no more.
+absl::Status NoteLosses(store::Reader& reader, store::AttemptSpan attempts, Diagnosis& diagnosis) {
+  for (const store::StoredAttempt& attempt : attempts) {
+    diagnosis.drops.steps += attempt.drops.steps;
+    diagnosis.drops.records += attempt.drops.records;
+    diagnosis.gap.Add(attempt.gap);
+    diagnosis.thinned_steps += attempt.thinned_steps;
+  }
+  HP_ASSIGN_OR_RETURN(const auto rejects, reader.Rejects(attempts));
+  for (const std::vector<store::RejectGroup>& groups : rejects) {
+    for (const store::RejectGroup& group : groups) diagnosis.rejects += group.count;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status NoteRank(Rank& rank, std::optional<int64_t> only, Diagnosis& diagnosis) {
+  const Detector& detector = rank.detector;
   int64_t steps = 0;
   for (const store::StoredStep& step : detector.steps()) {
     if (step.records == 0 || (only && step.number != only)) continue;
     ++steps;
-    diagnosis.records += step.records;
+    diagnosis.records += step.records * std::ssize(rank.attempts);
   }
-  ++diagnosis.ranks;
-  diagnosis.drops.steps += detector.attempt().drops.steps;
-  diagnosis.drops.records += detector.attempt().drops.records;
   diagnosis.steps = std::max(diagnosis.steps, steps);
-  HP_ASSIGN_OR_RETURN(const std::vector<store::RejectGroup> rejects,
-                      reader.Rejects(detector.attempt()));
-  for (const store::RejectGroup& group : rejects) diagnosis.rejects += group.count;
 
   if (diagnosis.skipped_steps.empty()) diagnosis.skipped_steps = detector.skipped_steps();
   std::set<std::string> listed;
   for (const Record& record : diagnosis.expected) listed.insert(record.tensor);
   std::ranges::copy_if(detector.expected(), std::back_inserter(diagnosis.expected),
                        [&](const Record& record) { return !listed.contains(record.tensor); });
-  return NoteUnfinished(detector, only, diagnosis);
+  return NoteUnfinished(rank, only, diagnosis);
 }
 
-absl::Status NoteFailedAttempts(store::Reader& reader,
-                                const std::vector<store::StoredAttempt>& attempts,
-                                Diagnosis& diagnosis) {
-  const std::vector<store::StoredAttempt> latest = LatestAttempts(attempts);
-  for (const store::StoredAttempt& attempt : attempts) {
-    if (diagnosis.failed_attempts.size() == kMostFailedAttempts) break;
-    if (std::ranges::count(latest, attempt.id, &store::StoredAttempt::id) > 0) continue;
-    Detector detector(reader, attempt);
-    HP_RETURN_IF_ERROR(detector.Advance(Detector::Extent::kAllSteps));
-    if (detector.failure()) {
-      diagnosis.failed_attempts.push_back({attempt, *detector.failure()->origins[0]});
-    }
+absl::Status NoteFailedAttempts(store::Reader& reader, std::vector<store::StoredAttempt> attempts,
+                                store::AttemptSpan latest, Diagnosis& diagnosis) {
+  std::set<int64_t> ids;
+  for (const store::StoredAttempt& attempt : latest) ids.insert(attempt.id);
+  std::erase_if(attempts, [&](const auto& attempt) { return ids.contains(attempt.id); });
+  HP_ASSIGN_OR_RETURN(const std::deque<Rank> earlier, ExamineRanks(reader, attempts, std::nullopt));
+  for (const Rank& rank : earlier) {
+    if (rank.failure == nullptr || diagnosis.failed_attempts.size() == kMostFailedAttempts)
+      continue;
+    diagnosis.failed_attempts.push_back({rank.detector.attempt(), *rank.failure->origins[0]});
   }
   return absl::OkStatus();
 }
@@ -224,22 +243,31 @@ bool TellsOfHealth(const Record& tensor) {
 }
 
 // After a failure all is broken, so warnings stop short of it.
-RankSteps StepsToWarnOf(const Detector& detector, const Diagnosis& diagnosis,
-                        std::optional<int64_t> only) {
-  RankSteps rank{detector.attempt(), TrainingSteps(detector.steps())};
-  if (!rank.training.empty()) rank.last_iteration = rank.training.back().iteration;
-  std::erase_if(rank.training, [&](const Step& step) {
-    return (diagnosis.origin && step.iteration >= diagnosis.origin->step.iteration) ||
-           (only && step.number > *only);
-  });
-  rank.skipped_steps = detector.skipped_steps();
-  return rank;
+absl::Status NoteWarnings(store::Reader& reader, const std::deque<Rank>& ranks,
+                          std::optional<int64_t> only, Diagnosis& diagnosis) {
+  std::deque<std::vector<store::StoredStep>> trainings;
+  std::vector<RankSteps> to_warn_of;
+  for (const Rank& rank : ranks) {
+    auto& training = trainings.emplace_back(TrainingSteps(rank.detector.steps()));
+    const int64_t last_iteration = training.empty() ? 0 : training.back().iteration;
+    std::erase_if(training, [&](const Step& step) {
+      return (diagnosis.origin && step.iteration >= diagnosis.origin->step.iteration) ||
+             (only && step.number > *only);
+    });
+    for (const store::StoredAttempt* attempt : rank.attempts) {
+      to_warn_of.push_back({attempt, training, last_iteration, rank.detector.skipped_steps()});
+    }
+  }
+  std::ranges::sort(to_warn_of, {}, [](const RankSteps& rank) { return rank.attempt->rank; });
+  HP_ASSIGN_OR_RETURN(Findings findings, FindWarnings(reader, to_warn_of));
+  diagnosis.warnings = std::move(findings.warnings);
+  diagnosis.ranks_without_trends = findings.ranks_without_trends;
+  return absl::OkStatus();
 }
 
 }  // namespace
 
-std::vector<store::StoredAttempt> LatestAttempts(
-    const std::vector<store::StoredAttempt>& attempts) {
+std::vector<store::StoredAttempt> LatestAttempts(store::AttemptSpan attempts) {
   std::vector<store::StoredAttempt> latest;
   for (const store::StoredAttempt& attempt : attempts) {
     if (!latest.empty() && latest.back().rank == attempt.rank) latest.pop_back();
@@ -255,7 +283,7 @@ std::vector<store::StoredAttempt> LatestAttempts(
   return latest;
 }
 
-const store::StoredAttempt& LastWritten(const std::vector<store::StoredAttempt>& attempts) {
+const store::StoredAttempt& LastWritten(store::AttemptSpan attempts) {
   return *std::ranges::max_element(attempts, {}, &store::StoredAttempt::last_write_us);
 }
 
@@ -263,36 +291,24 @@ absl::StatusOr<Diagnosis> Diagnose(store::Reader& reader,
                                    const std::vector<store::StoredAttempt>& attempts,
                                    std::optional<int64_t> step) {
   const auto scope = reader.Consistently();
-  Diagnosis diagnosis;
-  HP_RETURN_IF_ERROR(NoteFailedAttempts(reader, attempts, diagnosis));
-  std::deque<Rank> ranks;
-  for (const store::StoredAttempt& attempt : LatestAttempts(attempts)) {
-    diagnosis.run = attempt.run;
-    Rank& rank = ranks.emplace_back(Rank{Detector(reader, attempt)});
-    HP_RETURN_IF_ERROR(rank.detector.Advance(Detector::Extent::kAllSteps));
-    const std::optional<Failure>& first = rank.detector.failure();
-    if (step && !(first && first->snapshot.step().number == step)) {
-      HP_ASSIGN_OR_RETURN(rank.judged, rank.detector.JudgeStep(*step));
-      if (rank.judged) rank.failure = &*rank.judged;
-    } else if (first) {
-      rank.failure = &*first;
-    }
-    HP_RETURN_IF_ERROR(NoteRank(reader, rank.detector, step, diagnosis));
+  if (attempts.empty()) return Diagnosis();
+  const std::vector<store::StoredAttempt> latest = LatestAttempts(attempts);
+  Diagnosis diagnosis{.run = attempts[0].run, .ranks = std::ssize(latest)};
+  HP_RETURN_IF_ERROR(NoteFailedAttempts(reader, attempts, latest, diagnosis));
+  HP_RETURN_IF_ERROR(NoteLosses(reader, latest, diagnosis));
+  HP_ASSIGN_OR_RETURN(std::deque<Rank> ranks, ExamineRanks(reader, latest, step));
+  for (Rank& rank : ranks) HP_RETURN_IF_ERROR(NoteRank(rank, step, diagnosis));
+  HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, reader.TensorsOf(diagnosis.run));
+  if (diagnosis.records == 0 ||
+      std::ranges::none_of(*tensors, TellsOfHealth, &store::Tensors::value_type::second)) {
+    return diagnosis;
   }
-  HP_ASSIGN_OR_RETURN(const std::vector<Record> tensors, reader.Tensors(diagnosis.run));
-  if (diagnosis.records == 0 || std::ranges::none_of(tensors, TellsOfHealth)) return diagnosis;
 
   diagnosis.verdict = Verdict::kHealthy;
   if (const std::vector<Suspect> suspects = Suspects(ranks); !suspects.empty()) {
     HP_RETURN_IF_ERROR(DescribeFailure(reader, suspects, diagnosis));
   }
-  std::vector<RankSteps> to_warn_of;
-  for (const Rank& rank : ranks) {
-    to_warn_of.push_back(StepsToWarnOf(rank.detector, diagnosis, step));
-  }
-  HP_ASSIGN_OR_RETURN(Findings findings, FindWarnings(reader, to_warn_of));
-  diagnosis.warnings = std::move(findings.warnings);
-  diagnosis.ranks_without_trends = findings.ranks_without_trends;
+  HP_RETURN_IF_ERROR(NoteWarnings(reader, ranks, step, diagnosis));
   return diagnosis;
 }
 

@@ -23,8 +23,10 @@ using RunUp = std::vector<Record>;
 // How far the damage got on one rank.
 struct Spread {
   int64_t rank = 0;
-  int64_t step = 0;             // Its first bad one.
-  std::vector<Record> weights;  // Each as it was first seen bad, in the steps soon after.
+  int64_t step = 0;  // Its first bad one.
+  // Each as it was first seen bad, in the steps soon after. Empty for a rank that another stands
+  // for.
+  std::vector<Record> weights;
 };
 
 // An attempt that went wrong and was followed by another.
@@ -40,7 +42,10 @@ struct Diagnosis {
   int64_t steps = 0;  // Of the rank that has most.
   int64_t records = 0;
   int64_t rejects = 0;
-  Drops drops;  // Of all ranks.
+  // Of all ranks.
+  Drops drops;
+  Gap gap;
+  int64_t thinned_steps = 0;
 
   // Set for kNonFinite.
   std::optional<Origin> origin;
@@ -59,10 +64,10 @@ struct Diagnosis {
 
 // The last of each rank that took part in the latest restart, from one run's attempts in the
 // reader's order.
-std::vector<store::StoredAttempt> LatestAttempts(const std::vector<store::StoredAttempt>& attempts);
+std::vector<store::StoredAttempt> LatestAttempts(store::AttemptSpan attempts);
 
 // Of one or more. Its run is the latest.
-const store::StoredAttempt& LastWritten(const std::vector<store::StoredAttempt>& attempts);
+const store::StoredAttempt& LastWritten(store::AttemptSpan attempts);
 
 // Of the latest attempt of each rank. `attempts` are all those of one run. With a `step`, the
 // verdict is on that step alone.

@@ -84,6 +84,13 @@ Json ToJson(const Diagnosis& diagnosis) {
   json["expected"] = List(diagnosis.expected, Mention);
   json["skipped_steps"] = diagnosis.skipped_steps;
   json["dropped"] = {{"steps", diagnosis.drops.steps}, {"records", diagnosis.drops.records}};
+  const Gap& gap = diagnosis.gap;
+  json["discarded"] = gap.records == 0 ? Json()
+                                       : Json{{"records", gap.records},
+                                              {"first_step", gap.first_step},
+                                              {"last_step", gap.last_step},
+                                              {"cause", gap.cause}};
+  json["thinned_steps"] = diagnosis.thinned_steps;
   json["failed_attempts"] =
       List(diagnosis.failed_attempts, [](const FailedAttempt& failed) -> Json {
         return {{"rank", failed.attempt.rank},

@@ -8,55 +8,72 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <set>
+#include <span>
 #include <string>
 #include <thread>
-#include <utility>
 
 #include "absl/status/statusor.h"
 #include "service/analysis/detector.h"
 #include "service/analysis/diagnosis.h"
+#include "service/store/store.h"
 
 namespace healthpill::analysis {
 
-// It reads on a thread of its own, so ingest never waits for it.
+// It reads on a thread of its own, so ingest never waits for it. It follows only the ranks that
+// this server writes, and a run only once one of them has had a non-finite value.
 class Monitor {
  public:
   using Report = std::function<void(const Diagnosis&)>;
 
   // `report` is called on the monitor's thread.
-  Monitor(store::Reader reader, Report report);
+  Monitor(store::Location location, Report report);
+  ~Monitor() { Stop(); }
+
+  // Thread-safe. These say what has been written, and that readers can now see more of it.
+  void Notice(std::span<const Item> items);
+  void Wake();
 
   // Takes a last look first.
-  ~Monitor();
-
-  // Says that there is something new in the store. Thread-safe.
-  void Wake();
+  void Stop();
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  struct Watched {
-    Detector detector;
-    int64_t last_write_us = 0;
-    bool reported = false;
+  struct News {
+    std::set<int64_t> ranks;
+    bool has_bad = false;
   };
 
-  void Run();
-  absl::Status Look(bool last);
-  absl::Status LookAtRun(const std::vector<store::StoredAttempt>& attempts, bool last);
+  struct Rank {
+    Detector detector;
+    int64_t last_write_us = 0;
+  };
+
+  struct Run {
+    News news;  // All so far.
+    Clock::time_point last_news;
+    std::map<int64_t, Rank> followed;            // By attempt id.
+    std::set<int64_t> reported;                  // Attempt ids.
+    std::optional<Clock::time_point> failed_at;  // While the report waits for other ranks.
+  };
+
+  void Work();
+  absl::Status Look(const std::map<std::string, News>& news, bool last);
+  absl::Status LookAtRun(const std::string& name, Run& run, bool last);
 
   // Of the monitor's thread alone.
-  store::Reader reader_;
+  const store::Location location_;
   const Report report_;
-  const int64_t started_us_;
-  std::map<std::pair<std::string, int64_t>, std::unique_ptr<Watched>> watched_;  // By run and rank.
-  std::map<std::string, Clock::time_point>
-      failed_at_;  // The runs whose report waits for other ranks.
+  std::unique_ptr<store::Reader> reader_;  // From the first need of it.
+  std::map<std::string, Run> runs_;
 
   std::mutex mutex_;
   std::condition_variable wake_;
-  bool woken_ = false;     // Guarded by mutex_.
-  bool stopping_ = false;  // Guarded by mutex_.
+  std::map<std::string, News> news_;  // Guarded by mutex_. By run.
+  bool woken_ = false;                // Guarded by mutex_.
+  bool stopping_ = false;             // Guarded by mutex_.
 
   std::thread thread_;
 };

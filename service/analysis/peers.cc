@@ -8,7 +8,7 @@
 
 #include "service/analysis/snapshot.h"
 #include "service/analysis/trends.h"
-#include "service/store/schema.h"
+#include "service/store/peaks.h"
 
 namespace healthpill::analysis {
 namespace {
@@ -33,7 +33,7 @@ std::map<Window::key_type, Replicas> AcrossRanks(const std::vector<RankWindows>&
       if (!rank.IsSteady(history.back().record)) continue;
       Replicas& replicas = tensors[key];
       for (const Sighting& sighting : history) {
-        replicas[sighting.iteration].push_back({rank.steps->attempt.rank, &sighting.record});
+        replicas[sighting.iteration].push_back({rank.steps->attempt->rank, &sighting.record});
       }
     }
   }
@@ -76,12 +76,12 @@ std::vector<Warning> SilentRanks(const std::vector<RankSteps>& ranks) {
       std::ranges::max_element(ranks, {}, &RankSteps::last_iteration)->last_iteration;
   for (const RankSteps& rank : ranks) {
     if (rank.training.empty() || furthest - rank.last_iteration < kWatchedStepsUntilSilent *
-                                                                      rank.attempt.every *
-                                                                      rank.attempt.send_every) {
+                                                                      rank.attempt->every *
+                                                                      rank.attempt->send_every) {
       continue;
     }
     warnings.push_back(
-        {"silent_rank", rank.attempt.rank, rank.training.back().number, "",
+        {"silent_rank", rank.attempt->rank, rank.training.back().number, "",
          fmt::format("has gone silent: its last iteration is {}, and others have reached {}",
                      rank.last_iteration, furthest)});
   }

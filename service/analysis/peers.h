@@ -12,8 +12,12 @@ namespace healthpill::analysis {
 // What was read of one rank.
 struct RankWindows {
   const RankSteps* steps;
+  bool was_read;
   Window first;   // The first training step.
   Window recent;  // The last few.
+  // A few from all over the second half of the run, since slow growth drowns in the noise between
+  // neighbours.
+  Window spaced;
   std::set<Shape> weight_shapes;
 
   // Whether a jump in this tensor would be news. Inside the backward pass, terms such as the

@@ -81,9 +81,6 @@ class Snapshot {
   ByName by_name_;
 };
 
-inline bool IsGradient(Role role) {
-  return role == Role::kGradient || role == Role::kLocalGradient;
-}
 inline bool IsState(Role role) { return role == Role::kWeight || role == Role::kOptimizer; }
 
 // A weight that the optimizer moves: not a scalar such as a rate or the loss scale, nor the

@@ -8,10 +8,13 @@
 
 namespace healthpill::analysis {
 
-std::optional<Role> OwnRole(const std::vector<Record>& tensors, const std::string& name) {
+std::optional<Role> OwnRole(const store::Tensors& tensors, const std::string& name) {
   std::optional<Role> role;
-  for (const Record& tensor : tensors) {
-    if (tensor.tensor == name && (!role || IsGradient(*role))) role = tensor.role;
+  const auto precedence = [](Role each) { return std::pair(IsGradient(each), each); };
+  for (const auto& [id, tensor] : tensors) {
+    if (tensor.tensor == name && (!role || precedence(tensor.role) < precedence(*role))) {
+      role = tensor.role;
+    }
   }
   return role;
 }
@@ -21,12 +24,12 @@ absl::StatusOr<std::vector<Record>> LoadHistory(store::Reader& reader,
                                                 const std::string& name, Role role,
                                                 store::Interval steps) {
   std::vector<Record> history;
-  const auto add = [&](const Step&, const std::vector<Record>& records) {
+  const auto add = [&](const Attempt&, const Step&, const std::vector<Record>& records) {
     history.push_back(records[0]);
     for (const Record& record : records) KeepMoreTelling(history.back(), record);
   };
   HP_RETURN_IF_ERROR(reader.ForEachStep(
-      attempt, {.tensor = NamePattern::Exactly(name), .role = role, .steps = steps}, add));
+      {&attempt, 1}, {.tensor = NamePattern::Exactly(name), .role = role, .steps = steps}, add));
   return history;
 }
 
@@ -42,7 +45,7 @@ std::vector<Record> Condense(const std::vector<Record>& history, size_t most) {
 
 absl::StatusOr<Place> FindPlace(store::Reader& reader, const store::StoredAttempt& attempt,
                                 const std::string& name) {
-  HP_ASSIGN_OR_RETURN(const std::vector<Graph> graphs, reader.Graphs(attempt));
+  HP_ASSIGN_OR_RETURN(const std::vector<Graph> graphs, reader.Graphs(attempt, 0));
   Place place;
   std::set<std::string> listed;
   for (const Graph& graph : graphs) {

@@ -12,7 +12,7 @@
 namespace healthpill::analysis {
 
 // That of the tensor itself, where its gradient goes by the same name. Nothing if it is unknown.
-std::optional<Role> OwnRole(const std::vector<Record>& tensors, const std::string& name);
+std::optional<Role> OwnRole(const store::Tensors& tensors, const std::string& name);
 
 // The most telling record of each step.
 absl::StatusOr<std::vector<Record>> LoadHistory(store::Reader& reader,

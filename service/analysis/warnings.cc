@@ -23,7 +23,7 @@ constexpr size_t kMostSpikes = 5;
 constexpr int64_t kRecordBudget = 300'000;
 
 // Up to kWindowSteps steps, `stride` apart, that end with the last.
-Steps LastSteps(const Steps& steps, size_t stride) {
+Steps LastSteps(std::span<const store::StoredStep> steps, size_t stride) {
   Steps chosen;
   for (size_t back = 0; back < steps.size() && chosen.size() < kWindowSteps; back += stride) {
     chosen.insert(chosen.begin(), steps[steps.size() - 1 - back]);
@@ -49,7 +49,7 @@ void Apply(std::string_view kind, const RankWindows& rank, const Window& window,
     if (!rank.IsSteady(last)) continue;
     if (const std::optional<std::string> what =
             rule(history, first != rank.first.end() ? &first->second[0].record : nullptr)) {
-      by_order[last.order] = {kind, rank.steps->attempt.rank, last.step, last.tensor, *what};
+      by_order[last.order] = {kind, rank.steps->attempt->rank, last.step, last.tensor, *what};
     }
   }
   for (auto& [order, warning] : by_order) found.push_back(std::move(warning));
@@ -60,10 +60,14 @@ absl::StatusOr<std::vector<Warning>> SpikesAgainstHistory(store::Reader& reader,
                                                           const std::vector<RankWindows>& ranks) {
   std::map<std::tuple<int64_t, bool>, std::multimap<int64_t, Warning>>
       groups;  // By iteration, then by order.
-  for (const RankWindows& rank : ranks) {
-    const Steps& steps = rank.steps->training;
-    HP_ASSIGN_OR_RETURN(const std::vector<store::Leap> leaps, reader.Leaps(rank.steps->attempt));
-    for (const store::Leap& leap : leaps) {
+  std::vector<store::StoredAttempt> attempts;
+  attempts.reserve(ranks.size());
+  for (const RankWindows& rank : ranks) attempts.push_back(*rank.steps->attempt);
+  HP_ASSIGN_OR_RETURN(const auto leaps, reader.Leaps(attempts));
+  for (size_t i = 0; i < ranks.size(); ++i) {
+    const RankWindows& rank = ranks[i];
+    const std::span<const store::StoredStep> steps = rank.steps->training;
+    for (const store::Leap& leap : leaps[i]) {
       const Record& record = leap.record;
       const auto step = std::ranges::lower_bound(steps, record.step, {}, &Step::number);
       const std::optional<std::string> what = Spike(leap);
@@ -72,7 +76,7 @@ absl::StatusOr<std::vector<Warning>> SpikesAgainstHistory(store::Reader& reader,
       }
       groups[{step->iteration, IsGradient(record.role)}].emplace(
           record.order,
-          Warning{"spike", rank.steps->attempt.rank, record.step, record.tensor, *what});
+          Warning{"spike", rank.steps->attempt->rank, record.step, record.tensor, *what});
     }
   }
   std::vector<Warning> warnings;
@@ -86,51 +90,55 @@ absl::StatusOr<std::vector<Warning>> SpikesAgainstHistory(store::Reader& reader,
   return warnings;
 }
 
-absl::StatusOr<RankWindows> LoadRank(store::Reader& reader, const RankSteps& rank) {
-  RankWindows windows{&rank};
-  HP_ASSIGN_OR_RETURN(windows.first, LoadWindow(reader, rank.attempt, {rank.training.front()}));
-  HP_ASSIGN_OR_RETURN(windows.recent,
-                      LoadWindow(reader, rank.attempt, LastSteps(rank.training, 1)));
-  for (const auto& [key, history] : windows.first) {
-    if (key.second == Role::kWeight && history[0].record.shape) {
-      windows.weight_shapes.insert(*history[0].record.shape);
+// For every rank that has training steps. Once the budget is spent, their windows stay empty.
+absl::StatusOr<std::vector<RankWindows>> LoadRanks(store::Reader& reader,
+                                                   const std::vector<RankSteps>& ranks) {
+  std::vector<RankWindows> loaded;
+  std::vector<WindowSteps> wanted;
+  int64_t budget = kRecordBudget;
+  for (const RankSteps& rank : ranks) {
+    if (rank.training.empty()) continue;
+    loaded.push_back({.steps = &rank, .was_read = budget > 0});
+    if (budget <= 0) continue;
+    const size_t stride = rank.training.size() / (2 * kWindowSteps);
+    for (Steps steps : {Steps{rank.training.front()}, LastSteps(rank.training, 1),
+                        stride > 1 ? LastSteps(rank.training, stride) : Steps()}) {
+      for (const store::StoredStep& step : steps) budget -= step.records;
+      wanted.push_back({rank.attempt, std::move(steps)});
     }
   }
-  return windows;
+  HP_ASSIGN_OR_RETURN(std::vector<Window> windows, LoadWindows(reader, wanted));
+  auto window = windows.begin();
+  std::set<Shape> weight_shapes;
+  for (RankWindows& rank : loaded) {
+    if (rank.was_read) {
+      for (Window* own : {&rank.first, &rank.recent, &rank.spaced}) *own = std::move(*window++);
+      weight_shapes.clear();
+    }
+    for (const auto& [key, history] : rank.first) {
+      if (key.second == Role::kWeight && history[0].record.shape) {
+        weight_shapes.insert(*history[0].record.shape);
+      }
+    }
+    rank.weight_shapes = weight_shapes;
+  }
+  return loaded;
 }
 
 }  // namespace
 
 absl::StatusOr<Findings> FindWarnings(store::Reader& reader, const std::vector<RankSteps>& ranks) {
-  std::vector<RankWindows> loaded;
+  HP_ASSIGN_OR_RETURN(const std::vector<RankWindows> loaded, LoadRanks(reader, ranks));
   std::vector<Warning> growing;
   std::vector<Warning> vanished;
   std::vector<Warning> frozen;
-  int64_t budget = kRecordBudget;
-  int64_t ranks_without_trends = 0;
-  for (const RankSteps& steps : ranks) {
-    if (steps.training.empty()) continue;
-    if (budget <= 0) {
-      ++ranks_without_trends;
-      loaded.push_back({&steps, {}, {}, loaded.back().weight_shapes});
-      continue;
-    }
-    HP_ASSIGN_OR_RETURN(loaded.emplace_back(), LoadRank(reader, steps));
-    const RankWindows& rank = loaded.back();
-    budget -= steps.training.back().records * (1 + kWindowSteps);
-
+  for (const RankWindows& rank : loaded) {
+    const RankSteps& steps = *rank.steps;
     const auto growth = [&](const History& history, const Record*) {
       return Growth(history, steps.last_iteration - steps.training[0].iteration);
     };
     Apply("growth", rank, rank.recent, growth, growing);
-    // Slow growth drowns in the noise between steps, and shows over the second half of the run.
-    if (const size_t stride = steps.training.size() / (2 * kWindowSteps);
-        stride > 1 && growing.empty()) {
-      HP_ASSIGN_OR_RETURN(const Window spaced,
-                          LoadWindow(reader, steps.attempt, LastSteps(steps.training, stride)));
-      budget -= steps.training.back().records * kWindowSteps;
-      Apply("growth", rank, spaced, growth, growing);
-    }
+    if (growing.empty()) Apply("growth", rank, rank.spaced, growth, growing);
     Apply("vanished_gradient", rank, rank.recent, VanishedGradient, vanished);
     // A step that the loss scaler skipped moves no weights.
     const bool skipped_lately =
@@ -153,7 +161,7 @@ absl::StatusOr<Findings> FindWarnings(store::Reader& reader, const std::vector<R
   AddFirst(std::move(vanished), warnings);
   AddFirst(std::move(frozen), warnings);
   AddFirst(DriftingReplicas(loaded), warnings);
-  return Findings{std::move(warnings), ranks_without_trends};
+  return Findings{std::move(warnings), std::ranges::count(loaded, false, &RankWindows::was_read)};
 }
 
 }  // namespace healthpill::analysis

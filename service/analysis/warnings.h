@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,10 +23,10 @@ struct Warning {
 };
 
 struct RankSteps {
-  store::StoredAttempt attempt;
-  std::vector<store::StoredStep> training;  // The training steps to look at.
-  int64_t last_iteration = 0;               // Of all its training steps.
-  std::vector<int64_t> skipped_steps;
+  const store::StoredAttempt* attempt;
+  std::span<const store::StoredStep> training;  // The training steps to look at.
+  int64_t last_iteration = 0;                   // Of all its training steps.
+  std::span<const int64_t> skipped_steps;
 };
 
 struct Findings {

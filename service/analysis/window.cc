@@ -7,25 +7,39 @@
 
 namespace healthpill::analysis {
 
-absl::StatusOr<Window> LoadWindow(store::Reader& reader, const store::StoredAttempt& attempt,
-                                  const std::vector<store::StoredStep>& steps) {
-  Window window;
-  for (const store::StoredStep& step : steps) {
-    HP_ASSIGN_OR_RETURN(std::vector<Record> records, reader.Records(attempt, step.number));
-    for (Record& record : records) {
-      if (!record.dtype || !IsFloating(*record.dtype) ||
-          !std::holds_alternative<Pill>(record.summary)) {
-        continue;
-      }
-      History& history = window[{record.tensor, record.role}];
-      if (!history.empty() && history.back().record.step == step.number) {
-        KeepMoreTelling(history.back().record, record);
-      } else {
-        history.push_back({step.iteration, std::move(record)});
-      }
+namespace {
+
+void AddStep(const Step& step, std::vector<Record> records, Window& window) {
+  for (Record& record : records) {
+    if (!record.dtype || !IsFloating(*record.dtype) ||
+        !std::holds_alternative<Pill>(record.summary)) {
+      continue;
+    }
+    History& history = window[{record.tensor, record.role}];
+    if (!history.empty() && history.back().record.step == step.number) {
+      KeepMoreTelling(history.back().record, record);
+    } else {
+      history.push_back({step.iteration, std::move(record)});
     }
   }
-  return window;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Window>> LoadWindows(store::Reader& reader,
+                                                const std::vector<WindowSteps>& wanted) {
+  std::vector<store::StepKey> keys;
+  for (const auto& [attempt, steps] : wanted) {
+    for (const Step& step : steps) keys.push_back({attempt, step.number});
+  }
+  HP_ASSIGN_OR_RETURN(auto records, reader.RecordsOfEach(keys, std::nullopt, /*only_bad=*/false));
+  std::vector<Window> windows;
+  auto of_step = records.begin();
+  for (const auto& [attempt, steps] : wanted) {
+    Window& window = windows.emplace_back();
+    for (const Step& step : steps) AddStep(step, std::move(*of_step++), window);
+  }
+  return windows;
 }
 
 void KeepMoreTelling(Record& kept, const Record& later) {

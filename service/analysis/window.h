@@ -22,8 +22,14 @@ using History = std::vector<Sighting>;  // Oldest first.
 // Floating-point tensors with pills, by name and role.
 using Window = std::map<std::pair<std::string, Role>, History>;
 
-absl::StatusOr<Window> LoadWindow(store::Reader& reader, const store::StoredAttempt& attempt,
-                                  const std::vector<store::StoredStep>& steps);
+struct WindowSteps {
+  const store::StoredAttempt* attempt;
+  std::vector<store::StoredStep> steps;
+};
+
+// One for each, with a single query.
+absl::StatusOr<std::vector<Window>> LoadWindows(store::Reader& reader,
+                                                const std::vector<WindowSteps>& wanted);
 
 // Of several records that one must stand for, keeps one with a new kind of non-finite value, or
 // else the largest.

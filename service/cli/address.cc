@@ -15,24 +15,27 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
+#include "service/access/networks.h"
 
 namespace healthpill::cli {
 
 absl::StatusOr<Url> ParseUrl(const std::string& text, int default_port) {
   static const LazyRE2 kPortAlone = {R"(\s*(\d{1,5})\s*)"};
   static const LazyRE2 kUrl = {
-      R"((?i)\s*(?:grpc://|http://)?(?:\[([^\]]+)\]|([^\s:/]*))(?::(\d{1,5}))?(/[^/].*?)?/*\s*)"};
+      R"((?i)\s*(?:grpc://|http://|(https)://)?(?:\[([^\]]+)\]|([^\s:/]*))(?::(\d{1,5}))?(/[^/].*?)?/*\s*)"};
   Url url{.port = default_port};
+  std::string https;
   std::string ipv6;
   std::string port;
   const bool fits = RE2::FullMatch(text, *kPortAlone, &port) ||
-                    RE2::FullMatch(text, *kUrl, &ipv6, &url.host, &port, &url.path);
+                    RE2::FullMatch(text, *kUrl, &https, &ipv6, &url.host, &port, &url.path);
   if (!port.empty()) url.port = std::stoi(port);
   if (!fits || url.port == 0 || url.port > UINT16_MAX) {
     return absl::InvalidArgumentError(
         fmt::format("the address {:?} is not HOST:PORT or [IPV6]:PORT", text));
   }
   if (url.host.empty()) url.host = ipv6.empty() ? "localhost" : ipv6;
+  url.is_https = !https.empty();
   return url;
 }
 
@@ -52,6 +55,19 @@ absl::StatusOr<std::string> CleanHost(std::string host) {
 }
 
 std::string WildcardHost() { return CheckCanListen("::", 0, "").ok() ? "::" : "0.0.0.0"; }
+
+bool NamesOnlyLoopback(const std::string& host) {
+  addrinfo* addresses = nullptr;
+  if (getaddrinfo(host.c_str(), nullptr, nullptr, &addresses) != 0) return false;
+  const absl::Cleanup release = [&] { freeaddrinfo(addresses); };
+  for (const addrinfo* each = addresses; each != nullptr; each = each->ai_next) {
+    std::array<char, NI_MAXHOST> text{};
+    getnameinfo(each->ai_addr, each->ai_addrlen, text.data(), text.size(), nullptr, 0,
+                NI_NUMERICHOST);
+    if (!access::IsLoopback(text.data())) return false;
+  }
+  return true;
+}
 
 std::string ReachableHost(const std::string& host) {
   if (host != "::" && host != "0.0.0.0") return host;

@@ -10,11 +10,13 @@ namespace healthpill::cli {
 
 inline constexpr int kDebuggerPort = 6064;
 inline constexpr int kHttpPort = 6063;
+inline constexpr int kTlsPort = 6062;
 
 struct Url {
   std::string host;
   int port;
   std::string path;  // Empty, or with a slash at its start and none at its end.
+  bool is_https = false;
 };
 
 // From what users type for a server: with or without scheme, host, port and path.
@@ -25,6 +27,9 @@ absl::StatusOr<std::string> CleanHost(std::string host);
 
 // The address that stands for all of this machine's.
 std::string WildcardHost();
+
+// Whether no other machine could reach a server that listens on `host`.
+bool NamesOnlyLoopback(const std::string& host);
 
 // Where others reach a server that listens on `host`.
 std::string ReachableHost(const std::string& host);

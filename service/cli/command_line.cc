@@ -107,14 +107,33 @@ CLI::Validator AtLeast(int64_t least) {
 
 CLI::Validator IsPort() { return CLI::Range(0, 65535).description(""); }
 
-void AddViewFlags(CLI::App& command, ServeOptions& options) {
+void AddStore(CLI::App& command, store::Location& location) { AddLogdir(command, location.logdir); }
+
+void AddTokenFile(CLI::App& command, std::filesystem::path& file) {
+  AddPath(command, "--token_file", file, "Holds the token; by default HEALTHPILL_TOKEN does");
+}
+
+void AddSiteFlags(CLI::App& command, SiteOptions& options) {
   command.option_defaults()->always_capture_default();
-  AddLogdir(command, options.logdir);
+  AddStore(command, options.store);
   command.add_option("--port", options.port, "The HTTP port; 0 for any")->check(IsPort());
   CLI::Option* host = command.add_option("--host", options.host, "The address to listen on");
-  command.add_flag("--bind_all", options.bind_all, "Listen on every address, for other machines")
+  command
+      .add_flag("--bind_all", options.bind_all,
+                "Listen on every address, for other machines, which then need a token")
       ->excludes(host);
   command.add_option("--path_prefix", options.path_prefix, "What every HTTP path begins with");
+  command
+      .add_option("--allow_host", options.allowed_hosts, "A name by which a proxy serves the page")
+      ->delimiter(',')
+      ->type_name("NAME")
+      ->default_str("");
+  AddTokenFile(command, options.token_file);
+  CLI::Option* certificate = AddPath(command, "--tls_cert", options.tls.certificate,
+                                     "Speak TLS, with this PEM certificate");
+  CLI::Option* key = AddPath(command, "--tls_key", options.tls.key, "Its PEM key");
+  certificate->needs(key);
+  key->needs(certificate);
 }
 
 void AddDeviceFlag(CLI::App& command, EngineOptions& engine) {
@@ -141,7 +160,7 @@ void AddDebuggerFlags(CLI::App& command, debugger::Options& options) {
 }
 
 void AddServeFlags(CLI::App& command, ServeOptions& options) {
-  AddViewFlags(command, options);
+  AddSiteFlags(command, options.site);
   CLI::Option* port = command
                           .add_option("--debugger_port", options.debugger_port,
                                       "The gRPC port for trainers; 0 for any")
@@ -157,6 +176,23 @@ void AddServeFlags(CLI::App& command, ServeOptions& options) {
                                 "--debugger_port, with --write_events")
       ->check(IsPort())
       ->excludes(port);
+  command.add_option("--tls_port", options.tls_port, "The native API's port with TLS; 0 for any")
+      ->check(IsPort())
+      ->needs("--tls_cert");
+  const auto allow_from = [&options](const std::vector<std::string>& networks) {
+    for (const std::string& network : networks) {
+      options.allow_from.push_back(Validated("--allow_from", access::Network::Parse(network)));
+    }
+  };
+  command
+      .add_option_function<std::vector<std::string>>(
+          "--allow_from", allow_from, "Only these addresses may speak TensorFlow's protocol")
+      ->delimiter(',')
+      ->type_name("CIDR");
+  AddSize(command, "--max_store_bytes", options.max_store_bytes,
+          "Thin out old healthy steps past this size; by default nothing is removed")
+      ->check(AtLeast(1 << 20))
+      ->default_str("");
   AddDebuggerFlags(command, options.debugger);
 
   command
@@ -191,7 +227,7 @@ void AddServeFlags(CLI::App& command, ServeOptions& options) {
 
 void AddPillsFlags(CLI::App& command, PillsOptions& options) {
   using enum PillsOptions::Format;
-  AddLogdir(command, options.logdir);
+  AddStore(command, options.store);
   command.add_option("--run", options.run, "Only this run");
   CLI::Option* rank = command.add_option("--rank", options.rank, "Only this rank");
   command.add_option("--step", options.filter.step, "Only this step");
@@ -208,7 +244,7 @@ void AddPillsFlags(CLI::App& command, PillsOptions& options) {
 
 void AddDiagnoseFlags(CLI::App& command, DiagnoseOptions& options) {
   using enum DiagnoseOptions::Format;
-  AddLogdir(command, options.logdir);
+  AddStore(command, options.store);
   command.add_option("--run", options.run, "By default the one last written to");
   command.add_option("--step", options.step, "Judge this step alone");
   AddChoice(command, "--format", options.format, {{"text", kText}, {"json", kJson}},
@@ -217,10 +253,15 @@ void AddDiagnoseFlags(CLI::App& command, DiagnoseOptions& options) {
 
 void AddShowFlags(CLI::App& command, ShowOptions& options) {
   command.add_option("tensor", options.tensor, "Its name, with or without the slot")->required();
-  AddLogdir(command, options.logdir);
+  AddStore(command, options.store);
   command.add_option("--run", options.run, "By default the one last written to");
   command.add_option("--rank", options.rank, "By default the lowest that has the tensor");
   AddRole(command, options.role, "By default the tensor itself, not its gradient");
+}
+
+void AddDeleteFlags(CLI::App& command, DeleteOptions& options) {
+  command.add_option("run", options.run, "Its name, as `healthpill runs` lists it")->required();
+  AddStore(command, options.store);
 }
 
 void AddDemoFlags(CLI::App& command, std::filesystem::path& logdir) {
@@ -255,6 +296,7 @@ void AddDebugCommands(CLI::App& debug, DebugOptions& options) {
     command->add_option("--server", options.server, "The server's HTTP address")
         ->capture_default_str()
         ->envname("HEALTHPILL_SERVER");
+    AddTokenFile(*command, options.token_file);
     AddChoice(*command, "--format", options.json, {{"text", false}, {"json", true}},
               "How to print");
     if (by_rank) command->add_option("--rank", options.rank, "Only this rank");
@@ -318,8 +360,9 @@ int Run(std::vector<std::string> arguments, Terminal terminal) {
     });
   };
   add("serve", "Receive tensors from trainers, and store their pills", AddServeFlags, Serve);
-  add("view", "Serve the page for a store, with no trainers", AddViewFlags, View);
-  add("runs", "List the stored runs", AddLogdir, PrintRuns);
+  add("view", "Serve the page for a store, with no trainers", AddSiteFlags, View);
+  add("runs", "List the stored runs", AddStore, PrintRuns);
+  add("delete", "Delete a run, also while a server runs", AddDeleteFlags, DeleteRun);
   add("pills", "Print stored pills", AddPillsFlags, PrintPills);
   add("diagnose", "Say whether a run went wrong, where and why; exits with 1 if it did",
       AddDiagnoseFlags, PrintDiagnosis);

@@ -10,6 +10,7 @@
 #include "kernels/status_macros.h"
 #include "service/cli/address.h"
 #include "service/cli/files.h"
+#include "service/cli/site.h"
 #include "service/cli/text.h"
 #include "service/store/json.h"
 
@@ -24,13 +25,18 @@ constexpr auto kShortWait = std::chrono::seconds(2);
 
 class Api {
  public:
-  explicit Api(Url url) : url_(std::move(url)), client_(url_.host, url_.port) {
-    client_.set_connection_timeout(5);
-    client_.set_read_timeout(120);
+  Api(Url url, const access::Token& token)
+      : url_(std::move(url)),
+        client_(url_.is_https ? std::make_unique<httplib::SSLClient>(url_.host, url_.port)
+                              : std::make_unique<httplib::ClientImpl>(url_.host, url_.port)) {
+    if (token.is_required()) client_->set_bearer_token_auth(token.text());
+    if (const char* file = secure_getenv(access::kCaFileVariable)) client_->set_ca_cert_path(file);
+    client_->set_connection_timeout(5);
+    client_->set_read_timeout(120);
   }
 
   absl::StatusOr<std::string> Get(const std::string& path, const httplib::Params& query = {}) {
-    return BodyOf(client_.Get(url_.path + path, query, httplib::Headers()));
+    return BodyOf(client_->Get(url_.path + path, query, httplib::Headers()));
   }
 
   absl::StatusOr<Json> GetJson(const std::string& path, const httplib::Params& query = {}) {
@@ -41,24 +47,30 @@ class Api {
   absl::StatusOr<Json> Post(const std::string& path, const Json& arguments) {
     HP_ASSIGN_OR_RETURN(
         const std::string body,
-        BodyOf(client_.Post(url_.path + path, Dump(arguments), "application/json")));
+        BodyOf(client_->Post(url_.path + path, Dump(arguments), "application/json")));
     return Json::parse(body);
   }
 
  private:
   absl::StatusOr<std::string> BodyOf(httplib::Result result) const {
     if (result && result->status == 200) return std::move(result->body);
+    if (result.error() == httplib::Error::SSLServerVerification ||
+        result.error() == httplib::Error::SSLLoadingCerts) {
+      return absl::UnavailableError(
+          fmt::format("the certificate of {} is not trusted; set {} to the file of its authority",
+                      Printable(url_.host), access::kCaFileVariable));
+    }
     const Json error = Json::parse(result ? result->body : "", nullptr, /*allow_exceptions=*/false);
     if (error.contains("error"))
       return absl::InvalidArgumentError(Printable(error["error"].get<std::string>()));
     return absl::UnavailableError(
         fmt::format("no healthpill answers at {}; give --server the host and the HTTP --port of "
-                    "`healthpill serve`",
+                    "`healthpill serve`, with https:// if it has TLS",
                     Printable(HostAndPort(url_.host, url_.port))));
   }
 
   const Url url_;
-  httplib::Client client_;
+  const std::unique_ptr<httplib::ClientImpl> client_;
 };
 
 std::string Text(const Json& json) { return Printable(json.get<std::string>()); }
@@ -224,7 +236,8 @@ absl::Status ShowValue(Api& api, const DebugOptions& options, Terminal terminal)
 
 absl::Status Debug(const DebugOptions& options, Terminal terminal) {
   HP_ASSIGN_OR_RETURN(Url url, ParseUrl(options.server, kHttpPort));
-  Api api(std::move(url));
+  HP_ASSIGN_OR_RETURN(const access::Token token, GivenToken(options.token_file));
+  Api api(std::move(url), token);
   if (options.command != "value") return Control(api, options, terminal);
   return options.tensor ? ShowValue(api, options, terminal) : ListValues(api, options, terminal);
 }

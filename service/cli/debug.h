@@ -16,6 +16,7 @@ namespace healthpill::cli {
 struct DebugOptions {
   std::string command;
   std::string server = "localhost:6063";
+  std::filesystem::path token_file;
   bool json = false;
   std::optional<int64_t> rank;
   std::optional<std::string> pattern;

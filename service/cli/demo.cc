@@ -9,7 +9,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "kernels/status_macros.h"
 #include "service/cli/diagnose.h"
-#include "service/cli/serve.h"
+#include "service/cli/service.h"
 #include "service/tfdbg/client.h"
 
 // The recording, which the assembler finds in the build folder.
@@ -31,9 +31,9 @@ namespace {
 constexpr const char* kRun = "demo";
 
 absl::Status ServeAndReplay(const std::filesystem::path& logdir, std::ostream& out) {
-  HP_ASSIGN_OR_RETURN(
-      const auto service,
-      Service::Start({.logdir = logdir, .debugger_port = 0, .port = 0, .tfdbg = {.run = kRun}}));
+  HP_ASSIGN_OR_RETURN(const auto service, Service::Start({.site = {.store = {logdir}, .port = 0},
+                                                          .debugger_port = 0,
+                                                          .tfdbg = {.run = kRun}}));
   fmt::print(out, "Serving on {}, with the {}.\n", service->debugger_address(),
              service->engine().description());
   fmt::print(
@@ -44,7 +44,7 @@ absl::Status ServeAndReplay(const std::filesystem::path& logdir, std::ostream& o
 absl::Status RunDemoIn(const std::filesystem::path& logdir, Terminal terminal) {
   HP_RETURN_IF_ERROR(ServeAndReplay(logdir, terminal.out));
   terminal.out << "$ healthpill diagnose\n";
-  return PrintDiagnosis({.logdir = logdir, .run = kRun}, terminal).status();
+  return PrintDiagnosis({.store = {logdir}, .run = kRun}, terminal).status();
 }
 
 }  // namespace

@@ -11,11 +11,10 @@ namespace healthpill::cli {
 namespace {
 
 absl::StatusOr<analysis::Diagnosis> Diagnose(const DiagnoseOptions& options) {
-  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(options.logdir));
-  HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> all, reader.Attempts());
+  HP_ASSIGN_OR_RETURN(const auto reader, store::OpenReader(options.store));
   HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> attempts,
-                      AttemptsOfRun(all, options.run));
-  return analysis::Diagnose(reader, attempts, options.step);
+                      AttemptsOfRun(*reader, options.run));
+  return analysis::Diagnose(*reader, attempts, options.step);
 }
 
 }  // namespace

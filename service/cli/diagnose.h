@@ -2,19 +2,19 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "service/cli/terminal.h"
+#include "service/store/store.h"
 
 namespace healthpill::cli {
 
 struct DiagnoseOptions {
   enum class Format { kText, kJson };
 
-  std::filesystem::path logdir;
+  store::Location store;
   std::string run;  // Empty for the latest.
   std::optional<int64_t> step;
   Format format = Format::kText;

@@ -11,4 +11,7 @@ namespace healthpill::cli {
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path);
 absl::Status WriteFile(const std::filesystem::path& path, const std::string& bytes);
 
+// For its owner alone to read.
+absl::Status WriteSecret(const std::filesystem::path& path, const std::string& bytes);
+
 }  // namespace healthpill::cli

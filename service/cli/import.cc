@@ -78,12 +78,10 @@ absl::StatusOr<int> ImportDumps(const ImportOptions& options, Terminal terminal)
         "{:?} has neither TensorFlow's dumps nor events.debugger.* files", source.string()));
   }
   HP_ASSIGN_OR_RETURN(const auto engine, Engine::Create(options.engine));
-  HP_ASSIGN_OR_RETURN(const auto writer, store::Writer::Open(options.logdir));
-  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(options.logdir));
-  const tfdbg::Options replaying{.run = "dump",
-                                 .replays = true};  // That name is for a folder like "rank3".
-  HP_ASSIGN_OR_RETURN(const auto roster,
-                      tfdbg::Roster::Create(replaying, std::move(reader), *writer));
+  HP_ASSIGN_OR_RETURN(const auto writer, store::Writer::Open({options.logdir}));
+  // That name is for a folder like "rank3".
+  const tfdbg::Options replaying{.run = "dump", .replays = true};
+  HP_ASSIGN_OR_RETURN(const auto roster, tfdbg::Roster::Create(replaying, *writer));
   debugger::Debugger debugger({});
 
   Progress progress(dumps, terminal);

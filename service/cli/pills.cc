@@ -51,11 +51,10 @@ void PrintStep(Format format, const Attempt& attempt, const Step& step,
 }  // namespace
 
 absl::Status PrintPills(const PillsOptions& options, Terminal terminal) {
-  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(options.logdir));
-  HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> attempts, reader.Attempts());
-  if (!options.run.empty()) {
-    HP_ASSIGN_OR_RETURN(attempts, AttemptsOfRun(attempts, options.run));
-  }
+  HP_ASSIGN_OR_RETURN(const auto reader, store::OpenReader(options.store));
+  HP_ASSIGN_OR_RETURN(
+      std::vector<store::StoredAttempt> attempts,
+      options.run.empty() ? reader->Attempts() : AttemptsOfRun(*reader, options.run));
 
   if (options.format == Format::kCsv) terminal.out << CsvHeader() << '\n';
   bool any = false;
@@ -69,19 +68,17 @@ absl::Status PrintPills(const PillsOptions& options, Terminal terminal) {
   });
   if (options.merge_shards) {
     HP_ASSIGN_OR_RETURN(const int64_t incomplete,
-                        ForEachMergedStep(reader, attempts, options.filter, print));
+                        ForEachMergedStep(*reader, attempts, options.filter, print));
     if (incomplete > 0) {
       fmt::print(terminal.notes, "{} left unmerged, since other ranks' are missing.\n",
                  Counted(incomplete, "shard"));
     }
+  } else {
+    HP_RETURN_IF_ERROR(reader->ForEachStep(attempts, options.filter, print));
   }
+  HP_ASSIGN_OR_RETURN(const auto of_attempts, reader->Rejects(attempts));
   int64_t rejects = 0;
-  for (const store::StoredAttempt& attempt : attempts) {
-    if (!options.merge_shards) {
-      HP_RETURN_IF_ERROR(
-          reader.ForEachStep(attempt, options.filter, std::bind_front(print, attempt)));
-    }
-    HP_ASSIGN_OR_RETURN(const std::vector<store::RejectGroup> groups, reader.Rejects(attempt));
+  for (const std::vector<store::RejectGroup>& groups : of_attempts) {
     for (const store::RejectGroup& group : groups) rejects += group.count;
   }
 

@@ -2,20 +2,19 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <string>
 
 #include "absl/status/status.h"
 #include "service/cli/terminal.h"
-#include "service/store/reader.h"
+#include "service/store/store.h"
 
 namespace healthpill::cli {
 
 struct PillsOptions {
   enum class Format { kTable, kJsonl, kCsv };
 
-  std::filesystem::path logdir;
+  store::Location store;
   std::string run;  // Empty for all.
   std::optional<int64_t> rank;
   store::RecordFilter filter;

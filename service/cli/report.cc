@@ -24,9 +24,8 @@ std::string NameOf(const Record& record) { return Printable(record.tensor); }
 
 // A gradient may go by the name of its tensor.
 std::string NameAndRole(const Record& record) {
-  return analysis::IsGradient(record.role)
-             ? fmt::format("{} ({})", NameOf(record), Name(record.role))
-             : NameOf(record);
+  return IsGradient(record.role) ? fmt::format("{} ({})", NameOf(record), Name(record.role))
+                                 : NameOf(record);
 }
 
 std::string StepOf(const Step& step) {
@@ -197,11 +196,8 @@ Lines NoteLines(const Diagnosis& diagnosis) {
         "the last {} had no check for growth, stillness or drift, which would take too long",
         Counted(diagnosis.ranks_without_trends, "rank")));
   }
-  if (diagnosis.drops.records > 0) {
-    lines.push_back(fmt::format("trainers dropped {} of {} while the server was slow or away",
-                                Counted(diagnosis.drops.records, "record"),
-                                Counted(diagnosis.drops.steps, "step")));
-  }
+  std::ranges::move(LossLines(diagnosis.drops, diagnosis.gap, diagnosis.thinned_steps),
+                    std::back_inserter(lines));
   if (diagnosis.rejects > 0) {
     lines.push_back(fmt::format("{} got no record; `healthpill runs` says why",
                                 Counted(diagnosis.rejects, "message")));
@@ -210,6 +206,23 @@ Lines NoteLines(const Diagnosis& diagnosis) {
 }
 
 }  // namespace
+
+Lines LossLines(const Drops& drops, const Gap& gap, int64_t thinned_steps) {
+  Lines lines;
+  if (drops.records > 0) {
+    lines.push_back(fmt::format("the trainer dropped {} of {} while the server was slow or away",
+                                Counted(drops.records, "record"), Counted(drops.steps, "step")));
+  }
+  if (gap.records > 0) {
+    lines.push_back(fmt::format(
+        "the server discarded {} from step {} to step {}, since the store could not write: {}",
+        Counted(gap.records, "record"), gap.first_step, gap.last_step, Printable(gap.cause)));
+  }
+  if (thinned_steps > 0) {
+    lines.push_back(fmt::format("--max_store_bytes removed {}", Counted(thinned_steps, "step")));
+  }
+  return lines;
+}
 
 Lines SourceLines(const analysis::SourceLine& source) {
   Lines lines = {fmt::format("{}:{}", Printable(source.file), source.line)};

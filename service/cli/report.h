@@ -14,4 +14,7 @@ void PrintReport(const analysis::Diagnosis& diagnosis, std::ostream& out, bool c
 // "train.py:23", and below it the line's text if that is known.
 std::vector<std::string> SourceLines(const analysis::SourceLine& source);
 
+// A line for each way in which records were lost or removed.
+std::vector<std::string> LossLines(const Drops& drops, const Gap& gap, int64_t thinned_steps);
+
 }  // namespace healthpill::cli

@@ -11,6 +11,7 @@
 #include "absl/strings/match.h"
 #include "kernels/status_macros.h"
 #include "service/analysis/diagnosis.h"
+#include "service/cli/report.h"
 #include "service/cli/text.h"
 
 namespace healthpill::cli {
@@ -38,22 +39,21 @@ absl::StatusOr<std::string> ResolveRun(const std::vector<store::StoredAttempt>& 
                                        const std::string& typed) {
   std::set<std::string> names;
   for (const auto& attempt : attempts) names.insert(attempt.run);
-  if (names.contains(typed)) return typed;
   std::vector<std::string> alike;
   for (const std::string& name : names) {
     if (absl::EqualsIgnoreCase(name, absl::StripAsciiWhitespace(typed))) alike.push_back(name);
   }
   if (alike.size() == 1) return alike[0];
   if (alike.empty()) alike.assign(names.begin(), names.end());
-  return absl::NotFoundError(fmt::format("there is no run {:?}; give --run one of {}", typed,
+  return absl::NotFoundError(fmt::format("there is no run {:?}; name one of {}", typed,
                                          Abridged(alike, kMostRunsNamed, ShellWord)));
 }
 
 }  // namespace
 
-absl::Status PrintRuns(const std::filesystem::path& logdir, Terminal terminal) {
-  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(logdir));
-  HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> attempts, reader.Attempts());
+absl::Status PrintRuns(const store::Location& location, Terminal terminal) {
+  HP_ASSIGN_OR_RETURN(const auto reader, store::OpenReader(location));
+  HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> attempts, reader->Attempts());
   if (attempts.empty()) {
     terminal.notes << "No trainer has sent anything yet.\n";
     return absl::OkStatus();
@@ -66,44 +66,53 @@ absl::Status PrintRuns(const std::filesystem::path& logdir, Terminal terminal) {
     return last_writes[a.run] < last_writes[b.run];
   });
 
+  HP_ASSIGN_OR_RETURN(const auto digests, reader->Digests(attempts, {}));
+  HP_ASSIGN_OR_RETURN(const auto rejects, reader->Rejects(attempts));
+
   constexpr std::string_view kRow = "{:>4} {:>7} {:>7} {:>15} {:>10} {:>10}  {:19}  {}\n";
   fmt::print(terminal.out, kRow, "rank", "attempt", "steps", "numbered", "records", "non-finite",
              "last write", "run");
-  for (const store::StoredAttempt& attempt : attempts) {
-    HP_ASSIGN_OR_RETURN(const std::vector<store::StoredStep> steps, reader.Steps(attempt));
-    int64_t records = 0;
-    int64_t bad_records = 0;
-    for (const store::StoredStep& step : steps) {
-      records += step.records;
-      bad_records += step.bad_records;
-    }
-    fmt::print(
-        terminal.out, kRow, attempt.rank, attempt.number, steps.size(),
-        steps.empty() ? "" : fmt::format("{}..{}", steps.front().number, steps.back().number),
-        records, bad_records,
-        fmt::format("{:%F %T}", fmt::localtime(attempt.last_write_us / 1'000'000)),
-        Printable(attempt.run));
-    HP_ASSIGN_OR_RETURN(const std::vector<store::RejectGroup> rejects, reader.Rejects(attempt));
-    PrintRejects(rejects, terminal.out);
-    if (attempt.drops.records > 0) {
-      fmt::print(terminal.out, "      the trainer dropped {} of {}\n",
-                 Counted(attempt.drops.records, "record"), Counted(attempt.drops.steps, "step"));
+  for (size_t i = 0; i < attempts.size(); ++i) {
+    const store::StoredAttempt& attempt = attempts[i];
+    const store::Digest all = digests[i].empty() ? store::Digest() : digests[i][0];
+    fmt::print(terminal.out, kRow, attempt.rank, attempt.number, all.steps,
+               all.steps == 0 ? "" : fmt::format("{}..{}", all.numbers.first, all.numbers.last),
+               all.records, all.bad_records,
+               fmt::format("{:%F %T}", fmt::localtime(attempt.last_write_us / 1'000'000)),
+               Printable(attempt.run));
+    PrintRejects(rejects[i], terminal.out);
+    for (const std::string& line : LossLines(attempt.drops, attempt.gap, attempt.thinned_steps)) {
+      fmt::print(terminal.out, "      {}\n", line);
     }
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<store::StoredAttempt>> AttemptsOfRun(
-    const std::vector<store::StoredAttempt>& attempts, const std::string& run) {
-  if (attempts.empty()) return absl::NotFoundError("no trainer has sent anything yet");
-  std::string name = analysis::LastWritten(attempts).run;
+absl::Status DeleteRun(const DeleteOptions& options, Terminal terminal) {
+  if (options.run.empty()) return absl::InvalidArgumentError("the run's name is empty");
+  HP_ASSIGN_OR_RETURN(const auto reader, store::OpenReader(options.store));
+  HP_ASSIGN_OR_RETURN(const auto attempts, AttemptsOfRun(*reader, options.run));
+  HP_ASSIGN_OR_RETURN(const auto digests, reader->Digests(attempts, {}));
+  int64_t records = 0;
+  for (const std::vector<store::Digest>& all : digests) records += all.empty() ? 0 : all[0].records;
+  HP_RETURN_IF_ERROR(store::DeleteRun(options.store, attempts));
+  fmt::print(terminal.out, "Deleted run {}: {} of {}.\n", Printable(attempts[0].run),
+             Counted(records, "record"), Counted(std::ssize(attempts), "trainer"));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<store::StoredAttempt>> AttemptsOfRun(store::Reader& reader,
+                                                                const std::string& run) {
   if (!run.empty()) {
-    HP_ASSIGN_OR_RETURN(name, ResolveRun(attempts, run));
+    HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> exact, reader.AttemptsOf(run));
+    if (!exact.empty()) return exact;
   }
-  std::vector<store::StoredAttempt> found;
-  std::copy_if(attempts.begin(), attempts.end(), std::back_inserter(found),
-               [&](const auto& attempt) { return attempt.run == name; });
-  return found;
+  HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> attempts, reader.Attempts());
+  if (attempts.empty()) return absl::NotFoundError("no trainer has sent anything yet");
+  HP_ASSIGN_OR_RETURN(const std::string name, run.empty() ? analysis::LastWritten(attempts).run
+                                                          : ResolveRun(attempts, run));
+  std::erase_if(attempts, [&](const Attempt& attempt) { return attempt.run != name; });
+  return attempts;
 }
 
 }  // namespace healthpill::cli

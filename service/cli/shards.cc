@@ -13,8 +13,8 @@ namespace healthpill::cli {
 namespace {
 
 struct RankStep {
-  const Attempt* attempt;
-  Step step;
+  const store::StoredAttempt* attempt;
+  store::StoredStep step;
   std::vector<Record> records;
 };
 
@@ -68,16 +68,15 @@ int64_t MergeShards(std::vector<RankStep>& ranks) {
   return left;
 }
 
-absl::StatusOr<int64_t> VisitRun(store::Reader& reader,
-                                 const std::vector<store::StoredAttempt>& attempts,
-                                 const store::RecordFilter& filter, const RankVisitor& visit) {
+absl::StatusOr<int64_t> VisitRun(store::Reader& reader, store::AttemptSpan attempts,
+                                 const store::RecordFilter& filter,
+                                 const store::Reader::StepVisitor& visit) {
   std::set<int64_t> numbers;
-  for (const store::StoredAttempt& attempt : attempts) {
+  if (filter.step) numbers.insert(*filter.step);
+  for (const store::StoredAttempt& attempt : filter.step ? store::AttemptSpan() : attempts) {
     HP_ASSIGN_OR_RETURN(const std::vector<store::StoredStep> steps, reader.Steps(attempt));
     for (const store::StoredStep& step : steps) {
-      const bool wanted = step.number == filter.step.value_or(step.number) &&
-                          (!filter.only_bad || step.bad_records > 0);
-      if (wanted) numbers.insert(step.number);
+      if (!filter.only_bad || step.bad_records > 0) numbers.insert(step.number);
     }
   }
   int64_t left = 0;
@@ -85,12 +84,10 @@ absl::StatusOr<int64_t> VisitRun(store::Reader& reader,
     // A bad tensor's pill takes its finite shards too.
     const store::RecordFilter of_step{.step = number, .tensor = filter.tensor, .role = filter.role};
     std::vector<RankStep> ranks;
-    for (const store::StoredAttempt& attempt : attempts) {
-      HP_RETURN_IF_ERROR(reader.ForEachStep(
-          attempt, of_step, [&](const Step& step, const std::vector<Record>& records) {
-            ranks.push_back({&attempt, step, records});
-          }));
-    }
+    HP_RETURN_IF_ERROR(reader.ForEachStep(
+        attempts, of_step, [&](const auto& attempt, const auto& step, const auto& records) {
+          ranks.push_back({&attempt, step, records});
+        }));
     left += MergeShards(ranks);
     for (RankStep& rank : ranks) {
       std::erase_if(rank.records, [&](const Record& record) {
@@ -104,14 +101,11 @@ absl::StatusOr<int64_t> VisitRun(store::Reader& reader,
 
 }  // namespace
 
-absl::StatusOr<int64_t> ForEachMergedStep(store::Reader& reader,
-                                          const std::vector<store::StoredAttempt>& attempts,
+absl::StatusOr<int64_t> ForEachMergedStep(store::Reader& reader, store::AttemptSpan attempts,
                                           const store::RecordFilter& filter,
-                                          const RankVisitor& visit) {
-  std::map<std::string, std::vector<store::StoredAttempt>> runs;
-  for (const store::StoredAttempt& attempt : attempts) runs[attempt.run].push_back(attempt);
+                                          const store::Reader::StepVisitor& visit) {
   int64_t left = 0;
-  for (const auto& [name, of_run] : runs) {
+  for (const store::AttemptSpan of_run : store::SplitByRun(attempts)) {
     HP_ASSIGN_OR_RETURN(const int64_t of_this_run,
                         VisitRun(reader, analysis::LatestAttempts(of_run), filter, visit));
     left += of_this_run;

@@ -25,9 +25,9 @@ constexpr size_t kRows = 12;
 constexpr size_t kMostNeighbours = 8;
 
 // The name as it is stored, from one that may lack its slot or differ in case.
-absl::StatusOr<std::string> Resolve(const std::vector<Record>& tensors, const std::string& typed) {
+absl::StatusOr<std::string> Resolve(const store::Tensors& tensors, const std::string& typed) {
   std::set<std::string> names;
-  for (const Record& tensor : tensors) names.insert(tensor.tensor);
+  for (const auto& [id, tensor] : tensors) names.insert(tensor.tensor);
   if (names.contains(typed)) return typed;
   const auto lower = [](std::string_view text) { return absl::AsciiStrToLower(std::string(text)); };
   const std::string wanted = lower(std::string(absl::StripAsciiWhitespace(typed)));
@@ -90,25 +90,24 @@ void PrintRows(const std::vector<Record>& history, Terminal terminal) {
 }  // namespace
 
 absl::Status ShowTensor(const ShowOptions& options, Terminal terminal) {
-  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(options.logdir));
-  HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> all, reader.Attempts());
+  HP_ASSIGN_OR_RETURN(const auto reader, store::OpenReader(options.store));
   HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> attempts,
-                      AttemptsOfRun(all, options.run));
-  HP_ASSIGN_OR_RETURN(const std::vector<Record> tensors, reader.Tensors(attempts[0].run));
-  HP_ASSIGN_OR_RETURN(const std::string tensor, Resolve(tensors, options.tensor));
+                      AttemptsOfRun(*reader, options.run));
+  HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, reader->TensorsOf(attempts[0].run));
+  HP_ASSIGN_OR_RETURN(const std::string tensor, Resolve(*tensors, options.tensor));
   const Role role =
-      options.role.value_or(analysis::OwnRole(tensors, tensor).value_or(Role::kOther));
+      options.role.value_or(analysis::OwnRole(*tensors, tensor).value_or(Role::kOther));
 
   for (const store::StoredAttempt& attempt : analysis::LatestAttempts(attempts)) {
     if (options.rank && attempt.rank != options.rank) continue;
     HP_ASSIGN_OR_RETURN(const std::vector<Record> history,
-                        analysis::LoadHistory(reader, attempt, tensor, role));
+                        analysis::LoadHistory(*reader, attempt, tensor, role));
     if (history.empty()) continue;
     Sections sections(terminal.colour);
     sections.Add("Tensor", {fmt::format("{} ({}) of run {}, rank {}, attempt {}", Printable(tensor),
                                         Name(history.back().role), Printable(attempt.run),
                                         attempt.rank, attempt.number)});
-    HP_RETURN_IF_ERROR(AddPlaceInGraph(reader, attempt, tensor, sections));
+    HP_RETURN_IF_ERROR(AddPlaceInGraph(*reader, attempt, tensor, sections));
     sections.Add("Magnitude", {fmt::format("{}  steps {} to {}",
                                            Sparkline(analysis::Condense(history, kSparklineCells)),
                                            history.front().step, history.back().step)});

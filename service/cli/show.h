@@ -2,18 +2,17 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <string>
 
 #include "absl/status/status.h"
 #include "service/cli/terminal.h"
-#include "service/store/record.h"
+#include "service/store/store.h"
 
 namespace healthpill::cli {
 
 struct ShowOptions {
-  std::filesystem::path logdir;
+  store::Location store;
   std::string tensor;
   std::string run;  // Empty for the latest.
   std::optional<int64_t> rank;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <map>
 #include <optional>
@@ -11,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "service/store/json.h"
+#include "service/store/store.h"
 
 namespace healthpill::debugger {
 class Debugger;
@@ -47,6 +47,6 @@ void AddDebuggerRoutes(debugger::Debugger& debugger, Routes& routes);
 void AddValueRoutes(debugger::Debugger& debugger, Routes& routes);
 
 // Those of TensorBoard's old debugger plugin.
-void AddTensorBoardRoutes(const std::filesystem::path& logdir, Routes& routes);
+void AddTensorBoardRoutes(const store::Location& location, Routes& routes);
 
 }  // namespace healthpill::http

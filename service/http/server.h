@@ -6,6 +6,8 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
+#include "service/access/tls.h"
+#include "service/http/guard.h"
 #include "service/http/route.h"
 
 namespace httplib {
@@ -14,14 +16,23 @@ class Server;
 
 namespace healthpill::http {
 
+struct Options {
+  std::string host;
+  int port = 0;             // 0 for any.
+  std::string path_prefix;  // Empty, or with a slash at its start and none at its end.
+  Guard guard;
+  access::Tls tls;
+};
+
+// Whether a server could use it.
+absl::Status CheckTls(const access::Tls& tls);
+
 // Answers its routes and GET /healthz, under a prefix.
 class Server {
  public:
-  // `port` may be 0 for any. `path_prefix` is empty, or begins with a slash and does not end in
-  // one.
-  static absl::StatusOr<std::unique_ptr<Server>> Start(const std::string& host, int port,
-                                                       const std::string& path_prefix,
-                                                       Routes routes);
+  static absl::StatusOr<std::unique_ptr<Server>> Start(const Options& options, Routes routes);
+
+  // Waits for the requests under way, which a client can drag out.
   ~Server();
 
   int port() const { return port_; }

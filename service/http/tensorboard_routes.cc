@@ -53,20 +53,20 @@ absl::StatusOr<std::vector<int64_t>> ChosenSteps(store::Reader& reader,
   return numbers;
 }
 
-absl::StatusOr<Response> HealthPills(const std::filesystem::path& logdir, const Request& request) {
+absl::StatusOr<Response> HealthPills(const store::Location& location, const Request& request) {
   HP_ASSIGN_OR_RETURN(const std::set<std::string> nodes, NodeNames(request));
   HP_ASSIGN_OR_RETURN(const std::optional<int64_t> step, request.Integer("step"));
-  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(logdir));
-  HP_ASSIGN_OR_RETURN(const Attempts attempts, LatestOfRun(reader, request));
+  HP_ASSIGN_OR_RETURN(const auto reader, store::OpenReader(location));
+  HP_ASSIGN_OR_RETURN(const Attempts attempts, LatestOfRun(*reader, request));
   if (attempts.empty()) {
     if (step) return absl::NotFoundError("there is no such run");
     return JsonResponse(Json::object());
   }
 
   std::map<std::string, std::vector<Json>> pills;
-  HP_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, ChosenSteps(reader, attempts[0], step));
+  HP_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, ChosenSteps(*reader, attempts[0], step));
   for (const int64_t number : steps) {
-    HP_ASSIGN_OR_RETURN(const std::vector<Record> records, reader.Records(attempts[0], number));
+    HP_ASSIGN_OR_RETURN(const std::vector<Record> records, reader->Records(attempts[0], number));
     for (const Record& record : records) {
       const std::optional<tfdbg::NumericSummary> summary =
           tfdbg::ToNumericSummary(attempts[0], record);
@@ -120,17 +120,17 @@ absl::Status CountAlerts(store::Reader& reader, const store::StoredAttempt& atte
   return absl::OkStatus();
 }
 
-absl::StatusOr<Response> AlertReport(const std::filesystem::path& logdir, const Request& request) {
-  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(logdir));
-  const auto scope = reader.Consistently();
-  HP_ASSIGN_OR_RETURN(const Attempts attempts, LatestOfRun(reader, request));
+absl::StatusOr<Response> AlertReport(const store::Location& location, const Request& request) {
+  HP_ASSIGN_OR_RETURN(const auto reader, store::OpenReader(location));
+  const auto scope = reader->Consistently();
+  HP_ASSIGN_OR_RETURN(const Attempts attempts, LatestOfRun(*reader, request));
   Alerts alerts;
   for (const store::StoredAttempt& attempt : attempts) {
     std::set<const Record*> timed;
-    HP_ASSIGN_OR_RETURN(const std::vector<store::StoredStep> steps, reader.Steps(attempt));
+    HP_ASSIGN_OR_RETURN(const std::vector<store::StoredStep> steps, reader->Steps(attempt));
     for (const store::StoredStep& step : steps) {
-      if (step.bad_records > 0)
-        HP_RETURN_IF_ERROR(CountAlerts(reader, attempt, step.number, timed, alerts));
+      if (step.bad_records == 0) continue;
+      HP_RETURN_IF_ERROR(CountAlerts(*reader, attempt, step.number, timed, alerts));
     }
   }
   std::multimap<int64_t, const Alerts::value_type*> by_time;
@@ -150,11 +150,11 @@ absl::StatusOr<Response> AlertReport(const std::filesystem::path& logdir, const 
 
 }  // namespace
 
-void AddTensorBoardRoutes(const std::filesystem::path& logdir, Routes& routes) {
+void AddTensorBoardRoutes(const store::Location& location, Routes& routes) {
   routes.push_back(
-      {"POST", "/data/plugin/debugger/health_pills", std::bind_front(HealthPills, logdir)});
-  routes.push_back(
-      {"GET", "/data/plugin/debugger/numerics_alert_report", std::bind_front(AlertReport, logdir)});
+      {"POST", "/data/plugin/debugger/health_pills", std::bind_front(HealthPills, location)});
+  routes.push_back({"GET", "/data/plugin/debugger/numerics_alert_report",
+                    std::bind_front(AlertReport, location)});
 }
 
 }  // namespace healthpill::http

@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "kernels/status_macros.h"
 #include "proto/healthpill/v1/collector.pb.h"
+#include "service/store/census.h"
 
 namespace healthpill::native {
 namespace {
@@ -15,8 +17,13 @@ constexpr int64_t kLongestStride = int64_t{1} << 30;  // So that products of two
 
 }  // namespace
 
-Register::Register(std::string run, const std::vector<store::StoredAttempt>& stored,
-                   store::Writer& writer)
+absl::StatusOr<std::unique_ptr<Register>> Register::Create(std::string run, store::Writer& writer) {
+  HP_ASSIGN_OR_RETURN(const std::unique_ptr<store::Reader> reader, writer.OpenOwnReader());
+  HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> stored, reader->Attempts());
+  return std::unique_ptr<Register>(new Register(std::move(run), stored, writer));
+}
+
+Register::Register(std::string run, store::AttemptSpan stored, store::Writer& writer)
     : run_(std::move(run)), writer_(writer) {
   for (Attempt attempt : stored) {
     if (!attempt.sender.starts_with(kSenderPrefix)) continue;
@@ -29,6 +36,13 @@ absl::StatusOr<std::shared_ptr<const Attempt>> Register::Admit(const v1::Trainer
   if (trainer.rank() < 0) {
     return absl::InvalidArgumentError(
         fmt::format("trainer.rank is {}, and ranks count from 0", trainer.rank()));
+  }
+  HP_RETURN_IF_ERROR(CheckNameLength(trainer.run(), "trainer.run"));
+  HP_RETURN_IF_ERROR(CheckNameLength(trainer.fallback_run(), "trainer.fallback_run"));
+  HP_RETURN_IF_ERROR(CheckNameLength(trainer.id(), "trainer.id"));
+  if (trainer.include().size() > kMaxMetadataBytes) {
+    return absl::InvalidArgumentError(
+        fmt::format("trainer.include is longer than the limit of {} bytes", kMaxMetadataBytes));
   }
   Attempt attempt{.rank = trainer.rank(),
                   .sender = std::string(kSenderPrefix) + trainer.id(),

@@ -7,7 +7,6 @@
 #include <mutex>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "service/store/reader.h"
@@ -23,11 +22,13 @@ namespace healthpill::native {
 class Register {
  public:
   // `run`, unless it is empty, is for trainers that name none.
-  Register(std::string run, const std::vector<store::StoredAttempt>& stored, store::Writer& writer);
+  static absl::StatusOr<std::unique_ptr<Register>> Create(std::string run, store::Writer& writer);
 
   absl::StatusOr<std::shared_ptr<const Attempt>> Admit(const v1::Trainer& trainer);
 
  private:
+  Register(std::string run, store::AttemptSpan stored, store::Writer& writer);
+
   const std::string run_;
   store::Writer& writer_;
 

@@ -54,6 +54,11 @@ absl::StatusOr<v1::Acknowledgement> Stream::Receive(const v1::Batch& batch) {
 void Stream::Describe(const v1::Batch& batch) {
   Graph outline{.number = kOutline, .is_outline = true};
   for (const v1::Node& node : batch.nodes()) {
+    if (const absl::Status status = CheckNode(node); !status.ok()) {
+      Refuse({.tensor = node.name(), .reason = std::string(status.message())});
+      if (absl::IsResourceExhausted(status)) break;
+      continue;
+    }
     outline.nodes.push_back({.name = node.name(),
                              .op = node.op(),
                              .inputs = {node.inputs().begin(), node.inputs().end()},
@@ -64,8 +69,24 @@ void Stream::Describe(const v1::Batch& batch) {
   }
   backend_.writer.Write(attempt_, std::move(outline));
   for (const v1::SourceFile& file : batch.source_files()) {
+    if (file.path().size() > kMaxNameBytes || file.text().size() > kMaxSourceBytes) {
+      Refuse(
+          {.tensor = file.path(),
+           .reason = fmt::format("a source file is past the limit of {} bytes, or its path past {}",
+                                 kMaxSourceBytes, kMaxNameBytes)});
+      continue;
+    }
     backend_.writer.Write(attempt_, SourceFile{file.path(), file.text()});
   }
+}
+
+absl::Status Stream::CheckNode(const v1::Node& node) {
+  if ((outline_bytes_ += sizeof(Node) + node.ByteSizeLong()) > kMaxGraphBytes) {
+    return absl::ResourceExhaustedError(fmt::format(
+        "this and later nodes are past the limit of {} bytes for a graph", kMaxGraphBytes));
+  }
+  HP_RETURN_IF_ERROR(CheckNameLength(node.name(), "a node's name"));
+  return CheckNameLength(node.file(), "a node's file");
 }
 
 void Stream::AddStep(const v1::Step& step, bool is_last) {
@@ -89,6 +110,7 @@ void Stream::AddStep(const v1::Step& step, bool is_last) {
 absl::Status Stream::AddTensor(const v1::Tensor& tensor, int64_t step, int64_t order,
                                bool is_last) {
   HP_ASSIGN_OR_RETURN(Record record, ToRecord(tensor));
+  HP_RETURN_IF_ERROR(census_.Admit(record));
   record.step = step;
   record.order = order;
   if (!tensor.has_data()) {
@@ -132,13 +154,14 @@ void Stream::RefuseIncoming(const std::string& reason) {
 }
 
 void Stream::Refuse(Reject reject) {
+  reject = Clipped(std::move(reject));
   if (!std::exchange(has_warned_, true)) {
     spdlog::warn(
         "run {:?}, rank {}: {:?} gets no pill: {:?} (any more are left to `healthpill runs`)",
         attempt_->run, attempt_->rank, reject.tensor, reject.reason);
   }
   v1::Refusal& refusal = *acknowledgement_.add_refusals();
-  refusal.set_step(*reject.step);
+  refusal.set_step(reject.step.value_or(0));
   refusal.set_tensor(reject.tensor);
   refusal.set_reason(reject.reason);
   backend_.writer.Write(attempt_, std::move(reject));
@@ -154,9 +177,7 @@ void Stream::WaitUntilCommitted() {
   if (!incoming_) {
     for (const Step& step : std::exchange(steps_, {})) backend_.writer.Write(attempt_, step);
   }
-  const auto committed = std::make_shared<std::promise<void>>();
-  backend_.writer.Commit([committed] { committed->set_value(); });
-  committed->get_future().wait();
+  backend_.writer.CommitAndWait();
 }
 
 }  // namespace healthpill::native

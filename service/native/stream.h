@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "proto/healthpill/v1/collector.pb.h"
 #include "service/native/backend.h"
+#include "service/store/census.h"
 
 namespace healthpill::native {
 
@@ -39,6 +40,7 @@ class Stream {
   };
 
   void Describe(const v1::Batch& batch);
+  absl::Status CheckNode(const v1::Node& node);
   void AddStep(const v1::Step& step, bool is_last);
   absl::Status AddTensor(const v1::Tensor& tensor, int64_t step, int64_t order, bool is_last);
   void AddData(const std::string& data, bool may_continue);
@@ -51,6 +53,8 @@ class Stream {
   debugger::Plan plan_;  // Of which only what to keep applies: these trainers never wait.
   int64_t batches_ = 0;
   bool has_warned_ = false;
+  Census census_;
+  size_t outline_bytes_ = 0;
 
   std::optional<Incoming> incoming_;
   std::vector<Reduced> reduced_;

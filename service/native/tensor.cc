@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <chrono>
-
 #include "kernels/status_macros.h"
 
 namespace healthpill::native {
@@ -80,8 +78,7 @@ absl::StatusOr<Record> ToRecord(const v1::Tensor& tensor) {
                 .dtype = dtype,
                 .shape = Shape(tensor.shape().begin(), tensor.shape().end())};
   if (record.wall_time_us == 0) {
-    record.wall_time_us =
-        std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+    record.wall_time_us = NowInMicroseconds();
   }
   HP_ASSIGN_OR_RETURN(const uint64_t bytes, BytesIn(*record.shape, *dtype));
   if (tensor.has_pill()) {

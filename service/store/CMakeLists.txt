@@ -1,4 +1,7 @@
-add_library(healthpill_store STATIC dataflow.cc inserter.cc json.cc name_pattern.cc reader.cc record.cc schema.cc sqlite.cc writer.cc)
+add_library(healthpill_store STATIC
+  census.cc columns.cc dataflow.cc json.cc logdir.cc name_pattern.cc peaks.cc reader.cc record.cc step_counts.cc
+  store.cc writer.cc
+  sqlite/database.cc sqlite/eraser.cc sqlite/inserter.cc sqlite/reader.cc sqlite/schema.cc)
 target_link_libraries(healthpill_store
-  PUBLIC absl::flat_hash_map healthpill::kernels
+  PUBLIC absl::cleanup absl::flat_hash_map absl::flat_hash_set healthpill::kernels
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::re2 spdlog::spdlog SQLite::SQLite3)

@@ -23,4 +23,12 @@ inline constexpr size_t kMaxExpansion = 64;
 inline constexpr size_t kFreeExpandedBytes = 1 << 20;
 inline constexpr size_t kMaxExpandedBytes = size_t{1} << 30;
 
+// What the ports take.
+inline constexpr int kMaxMessageBytes = 256 << 20;  // Tensors come in chunks, but tracebacks whole.
+inline constexpr int kMaxStreams = 4096;            // Open at once, of each protocol.
+inline constexpr size_t kMaxTensorsInFlight = 1024;  // Begun and not ended, on one stream.
+inline constexpr size_t kMaxTensors = 1'000'000;     // Distinct ones, of one trainer.
+inline constexpr size_t kMaxBodyBytes = 16 << 20;    // A form may name every node of a large graph.
+inline constexpr size_t kMaxHttpConnections = 512;   // Answered at once. Others wait.
+
 }  // namespace healthpill

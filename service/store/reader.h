@@ -1,55 +1,22 @@
-// Queries the store, whether or not a server is writing to it.
+// The reading side of a store, whether or not a server is writing to it.
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <limits>
+#include <map>
 #include <optional>
+#include <span>
 #include <string>
-#include <unordered_map>
-#include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/statusor.h"
 #include "service/store/name_pattern.h"
 #include "service/store/record.h"
-#include "service/store/sqlite.h"
+#include "service/store/step_counts.h"
 
 namespace healthpill::store {
-
-struct StoredAttempt : Attempt {
-  int64_t id = 0;
-  // On the server's clock.
-  int64_t first_write_us = 0;
-  int64_t last_write_us = 0;
-  Drops drops;
-};
-
-struct StoredStep : Step {
-  int64_t records = 0;
-  int64_t bad_records = 0;  // Those with a NaN or an Inf.
-};
-
-// Rejects of one attempt that have the same tensor and reason.
-struct RejectGroup {
-  Reject first;
-  int64_t count = 0;
-};
-
-// A record that has non-finite values, as the index knows it.
-struct BadRecord {
-  int64_t tensor_id;
-  const Record* tensor;  // With only device, name, role and dtype. It lives as long as the reader.
-  Kinds kinds;
-};
-
-// The least that there is to know of a record.
-struct Glance {
-  int64_t tensor_id;
-  int64_t order;
-  std::optional<double> magnitude;  // If it has finite values.
-};
 
 // Both ends count.
 struct Interval {
@@ -57,10 +24,90 @@ struct Interval {
   int64_t last = std::numeric_limits<int64_t>::max();
 };
 
-// A tensor whose magnitude leapt far above all that it had been.
+struct StoredAttempt : Attempt {
+  int64_t id = 0;
+  // On the server's clock.
+  int64_t first_write_us = 0;
+  int64_t last_write_us = 0;
+  Drops drops;
+  Gap gap;  // All of them as one.
+  // What was removed to keep the store small.
+  int64_t thinned_steps = 0;
+  int64_t thinned_records = 0;
+};
+
+using AttemptSpan = std::span<const StoredAttempt>;
+
+// Of attempts in a reader's order.
+std::vector<AttemptSpan> SplitByRun(AttemptSpan attempts);
+
+struct StoredStep : Step, StepCounts {};
+
+struct StepKey {
+  const StoredAttempt* attempt;
+  int64_t step;
+};
+
+// With only device, name, role and dtype. By id, which is below 2^53.
+using Tensors = std::map<int64_t, Record>;
+
+// Ascending. Nothing stands for all.
+using TensorIds = std::optional<std::vector<int64_t>>;
+
+// Rejects of one attempt that have the same tensor and reason.
+struct RejectGroup {
+  Reject first;
+  int64_t count = 0;
+};
+
+// The least that there is to know of a record with non-finite values.
+struct BadRecord {
+  int64_t tensor_id;
+  const Record* tensor;  // In the reader's Tensors.
+  Kinds kinds;
+};
+
+// The least that there is to know of any record.
+struct Glance {
+  int64_t tensor_id;
+  int64_t order;
+  std::optional<double> magnitude;  // If it has finite values.
+};
+
+// A record whose magnitude leapt far above all that its tensor had been.
 struct Leap {
   Record record;
   double earlier_peak;
+};
+
+// Differences between the patterns of steps that are to make no difference to a story.
+struct Excuses {
+  std::vector<int64_t> harmless_patterns;
+  // By iteration. Which gradients overflowed in a skipped step before this,
+  int64_t skips_before = std::numeric_limits<int64_t>::min();
+  // and all that follows this.
+  int64_t all_after = std::numeric_limits<int64_t>::max();
+};
+
+struct DigestQuery {
+  Interval steps;
+  // Cuts the interval into parts of this many step numbers.
+  uint64_t part_width = std::numeric_limits<uint64_t>::max();
+  Excuses excuses;
+};
+
+// Some steps of one attempt, summed up.
+struct Digest {
+  uint64_t part = 0;
+  int64_t steps = 0;
+  Interval numbers;
+  int64_t records = 0;
+  int64_t bad_records = 0;
+  Interval bad_numbers;    // Of the steps with bad records, if there are any.
+  double worst_share = 0;  // Of a step's records that are bad.
+  bool skipped = false;    // Whether the trainer says so of any step.
+  // Equal, within one query, for attempts whose steps agree in every field.
+  uint64_t story = 0;
 };
 
 struct RecordFilter {
@@ -73,65 +120,80 @@ struct RecordFilter {
 
 // For one thread at a time. No lock is held between calls or during a callback, so a reader that
 // dawdles does not hold up the writer.
+//
+// A query may be a round trip to another machine, so most take many attempts or steps, and give a
+// list for each of them, in the same order.
 class Reader {
  public:
-  static absl::StatusOr<Reader> Open(const std::filesystem::path& logdir);
+  template <class T>
+  using Lists = absl::StatusOr<std::vector<std::vector<T>>>;
 
-  // Many small queries run much faster inside one of these, and agree with each other. Keep it
-  // briefly: meanwhile the writer's log can only grow.
-  sqlite::Database::ReadScope Consistently() { return sqlite::Database::ReadScope(database_); }
+  virtual ~Reader() = default;
 
-  // By run, rank and number.
-  absl::StatusOr<std::vector<StoredAttempt>> Attempts();
+  // Where a store can, it makes the queries in this scope faster, and agree with each other. Keep
+  // it briefly. Scopes may nest.
+  auto Consistently() {
+    BeginView();
+    return absl::Cleanup([this] { EndView(); });
+  }
 
-  // In ascending order, from the step numbered `first`.
-  absl::StatusOr<std::vector<StoredStep>> Steps(
-      const StoredAttempt& attempt, int64_t first = std::numeric_limits<int64_t>::min());
-  absl::StatusOr<std::optional<int64_t>> LastStep(const StoredAttempt& attempt);
+  // Of one run or of all, by run, rank and number.
+  virtual absl::StatusOr<std::vector<StoredAttempt>> AttemptsOf(
+      const std::optional<std::string>& run) = 0;
+  absl::StatusOr<std::vector<StoredAttempt>> Attempts() { return AttemptsOf(std::nullopt); }
 
-  // Calls `visit` for each step that has matching records, with those in their order.
-  using StepVisitor = std::function<void(const StoredStep&, const std::vector<Record>&)>;
-  absl::Status ForEachStep(const StoredAttempt& attempt, const RecordFilter& filter,
-                           const StepVisitor& visit);
+  // In ascending order.
+  virtual Lists<StoredStep> StepsOfEach(AttemptSpan attempts, Interval numbers) = 0;
+  absl::StatusOr<std::vector<StoredStep>> Steps(const StoredAttempt& attempt,
+                                                Interval numbers = {});
+
+  // One for each part that has steps, in ascending order.
+  virtual Lists<Digest> Digests(AttemptSpan attempts, const DigestQuery& query) = 0;
 
   // In their order.
+  virtual Lists<Record> RecordsOfEach(std::span<const StepKey> steps, const TensorIds& tensors,
+                                      bool only_bad) = 0;
   absl::StatusOr<std::vector<Record>> Records(const StoredAttempt& attempt, int64_t step);
 
-  // None of these reads the other records.
-  absl::StatusOr<std::vector<BadRecord>> BadRecords(const StoredAttempt& attempt, int64_t step,
-                                                    Interval tensor_ids = {});
-  absl::StatusOr<std::vector<Leap>> Leaps(const StoredAttempt& attempt);
-  absl::StatusOr<std::vector<int64_t>> StepsWithLeaps(const StoredAttempt& attempt);
+  // Calls `visit` for each step that has matching records, by attempt and then by step.
+  using StepVisitor =
+      std::function<void(const StoredAttempt&, const StoredStep&, const std::vector<Record>&)>;
+  absl::Status ForEachStep(AttemptSpan attempts, const RecordFilter& filter,
+                           const StepVisitor& visit);
 
-  absl::StatusOr<std::vector<Glance>> Glances(const StoredAttempt& attempt, int64_t step,
-                                              Interval tensor_ids = {});
+  // By tensor id, and then in their order.
+  virtual Lists<Glance> Glances(std::span<const StepKey> steps, const TensorIds& tensors) = 0;
+  virtual Lists<BadRecord> BadRecordsOfEach(std::span<const StepKey> steps,
+                                            const TensorIds& tensors) = 0;
+  absl::StatusOr<std::vector<BadRecord>> BadRecords(const StoredAttempt& attempt, int64_t step);
 
-  // With only device, name, role and dtype.
-  absl::StatusOr<std::vector<Record>> Tensors(const std::string& run);
-  absl::StatusOr<Record> Tensor(int64_t id) { return database_.Checked(TensorById(id)); }
+  // By step and order.
+  virtual Lists<Leap> Leaps(AttemptSpan attempts) = 0;
+  virtual absl::StatusOr<std::vector<int64_t>> StepsWithLeaps(const StoredAttempt& attempt) = 0;
 
-  absl::StatusOr<std::vector<Graph>> Graphs(const StoredAttempt& attempt, int64_t first = 0);
+  // They live as long as the reader.
+  virtual absl::StatusOr<const Tensors*> TensorsOf(const std::string& run) = 0;
+
+  // By number, from `first`; and their nodes by name.
+  virtual absl::StatusOr<std::vector<Graph>> Graphs(const StoredAttempt& attempt,
+                                                    int64_t first) = 0;
 
   // Empty if the trainer sent none.
-  absl::StatusOr<std::vector<Frame>> Frames(const StoredAttempt& attempt, const std::string& node);
-  absl::StatusOr<std::optional<std::string>> Source(const StoredAttempt& attempt,
-                                                    const std::string& path);
+  virtual absl::StatusOr<std::vector<Frame>> Frames(const StoredAttempt& attempt,
+                                                    const std::string& node) = 0;
+  virtual absl::StatusOr<std::optional<std::string>> Source(const StoredAttempt& attempt,
+                                                            const std::string& path) = 0;
 
-  absl::StatusOr<std::vector<RejectGroup>> Rejects(const StoredAttempt& attempt);
+  // In the order in which they first came.
+  virtual Lists<RejectGroup> Rejects(AttemptSpan attempts) = 0;
 
  private:
-  explicit Reader(sqlite::Database database) : database_(std::move(database)) {}
+  virtual void BeginView() {}
+  virtual void EndView() {}
 
-  // These leave any error in database_.
-  std::vector<StoredStep> StepsBetween(int64_t attempt_id, int64_t first, int64_t last);
-  std::vector<std::pair<int64_t, int64_t>> IdRanges(const std::string& run,
-                                                    const RecordFilter& filter);
-  void AppendRecords(int64_t attempt_id, int64_t step, int64_t first_tensor, int64_t last_tensor,
-                     std::vector<Record>& records);
-  const Record& TensorById(int64_t id);
-
-  sqlite::Database database_;
-  std::unordered_map<int64_t, Record> tensors_;  // A cache, with the fields of the tensors table.
+  absl::StatusOr<TensorIds> MatchingTensors(const std::string& run, const RecordFilter& filter);
+  absl::Status VisitSteps(AttemptSpan attempts, const RecordFilter& filter,
+                          const TensorIds& tensors, const StepVisitor& visit);
 };
 
 }  // namespace healthpill::store

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cmath>
 #include <ctime>
 #include <random>
@@ -15,7 +16,17 @@ namespace {
 constexpr auto kRoleNames = std::to_array<std::string_view>(
     {"activation", "gradient", "local_gradient", "weight", "optimizer", "other"});
 
+size_t BytesOfNames(const std::vector<std::string>& names) {
+  size_t bytes = 0;
+  for (const std::string& name : names) bytes += sizeof name + name.size();
+  return bytes;
+}
+
 }  // namespace
+
+int64_t NowInMicroseconds() {
+  return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+}
 
 std::string UniqueRunName(std::string_view stem) {
   return fmt::format("{}-{:%Y%m%d-%H%M%S}-{:06x}", stem, fmt::localtime(std::time(nullptr)),
@@ -65,6 +76,37 @@ double Magnitude(const Summary& summary) {
   // A client's pill may have finite extremes whatever its counts, or the other way round.
   const double magnitude = std::max(-pill->min, pill->max);
   return std::isfinite(magnitude) && magnitude > 0 ? magnitude : 0;
+}
+
+void Gap::Add(const Gap& other) {
+  if (other.records == 0) return;
+  first_step = records == 0 ? other.first_step : std::min(first_step, other.first_step);
+  last_step = records == 0 ? other.last_step : std::max(last_step, other.last_step);
+  records += other.records;
+  cause = other.cause;
+}
+
+bool IsSentOnce(const Entry& entry) {
+  return std::holds_alternative<Graph>(entry) || std::holds_alternative<Traceback>(entry) ||
+         std::holds_alternative<SourceFile>(entry);
+}
+
+size_t BytesOf(const Entry& entry) {
+  size_t bytes = sizeof entry;
+  if (const auto* record = std::get_if<Record>(&entry)) {
+    bytes += record->tensor.size() + record->device.size();
+  } else if (const auto* graph = std::get_if<Graph>(&entry)) {
+    for (const Node& node : graph->nodes) {
+      bytes += sizeof node + node.name.size() + BytesOfNames(node.inputs);
+    }
+  } else if (const auto* traceback = std::get_if<Traceback>(&entry)) {
+    for (const Frame& frame : traceback->frames) {
+      bytes += sizeof frame + frame.file.size() + frame.function.size();
+    }
+  } else if (const auto* file = std::get_if<SourceFile>(&entry)) {
+    bytes += file->text.size();
+  }
+  return bytes;
 }
 
 }  // namespace healthpill

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -35,6 +36,9 @@ struct Attempt {
   bool resends = false;
 };
 
+// On this machine's clock, since 1970.
+int64_t NowInMicroseconds();
+
 // For a run that nobody named: `stem`, the time, and something random.
 std::string UniqueRunName(std::string_view stem);
 
@@ -44,6 +48,10 @@ inline constexpr size_t kRoles = static_cast<size_t>(Role::kOther) + 1;
 
 std::string_view Name(Role role);
 std::optional<Role> ParseRole(std::string_view name);
+
+inline bool IsGradient(Role role) {
+  return role == Role::kGradient || role == Role::kLocalGradient;
+}
 
 using Shape = std::vector<int64_t>;
 
@@ -153,6 +161,28 @@ struct Drops {
   int64_t records = 0;
 };
 
-using Entry = std::variant<Record, Step, Graph, Traceback, SourceFile, Reject, Drops>;
+// Records that the server discarded, because the store could not write.
+struct Gap {
+  int64_t records = 0;
+  int64_t first_step = 0;
+  int64_t last_step = 0;
+  std::string cause;
+
+  // Widens it to take in a later one.
+  void Add(const Gap& other);
+};
+
+using Entry = std::variant<Record, Step, Graph, Traceback, SourceFile, Reject, Drops, Gap>;
+
+// Graphs, tracebacks and source, which come with a trainer's first step and serve all the others.
+bool IsSentOnce(const Entry& entry);
+
+// Roughly the memory that it takes.
+size_t BytesOf(const Entry& entry);
+
+struct Item {
+  std::shared_ptr<const Attempt> attempt;
+  Entry entry;
+};
 
 }  // namespace healthpill

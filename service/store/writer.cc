@@ -2,6 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
+#include <future>
 #include <utility>
 
 #include "kernels/status_macros.h"
@@ -11,34 +13,50 @@ namespace {
 
 constexpr size_t kGroupSize = 4096;
 constexpr size_t kQueueSize = 4 * kGroupSize;
+constexpr size_t kQueueBytes = size_t{64} << 20;
+
+// How often a store that cannot write is tried again while nothing new comes.
+constexpr auto kRetryPause = std::chrono::seconds(1);
+
+template <class Kind>
+int64_t CountOf(const std::vector<Item>& items) {
+  return std::ranges::count_if(
+      items, [](const Item& item) { return std::holds_alternative<Kind>(item.entry); });
+}
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Writer>> Writer::Open(const std::filesystem::path& logdir,
+absl::StatusOr<std::unique_ptr<Writer>> Writer::Open(const Location& location,
                                                      WriterOptions options) {
-  HP_ASSIGN_OR_RETURN(Inserter inserter, Inserter::Open(logdir));
-  HP_ASSIGN_OR_RETURN(AttemptCounts attempts, inserter.CountAttempts());
+  HP_ASSIGN_OR_RETURN(LogdirLock lock, LockLogdir(location.logdir));
+  HP_ASSIGN_OR_RETURN(std::unique_ptr<Sink> sink, OpenSink(location));
+  HP_ASSIGN_OR_RETURN(const std::unique_ptr<Reader> reader, sink->OpenOwnReader());
+  HP_ASSIGN_OR_RETURN(const std::vector<StoredAttempt> stored, reader->Attempts());
+  AttemptCounts attempts;
+  for (const Attempt& attempt : stored) attempts[{attempt.run, attempt.rank}] = attempt.number + 1;
   return std::unique_ptr<Writer>(
-      new Writer(std::move(inserter), std::move(attempts), std::move(options)));
+      new Writer(std::move(lock), std::move(sink), std::move(attempts), std::move(options)));
 }
 
-Writer::Writer(Inserter inserter, AttemptCounts attempts, WriterOptions options)
-    : options_(std::move(options)),
-      inserter_(std::move(inserter)),
+Writer::Writer(LogdirLock lock, std::unique_ptr<Sink> sink, AttemptCounts attempts,
+               WriterOptions options)
+    : lock_(std::move(lock)),
+      sink_(std::move(sink)),
+      options_(std::move(options)),
       attempts_(std::move(attempts)),
       thread_(&Writer::Run, this) {}
 
-Writer::~Writer() {
+void Writer::Close() {
   {
     const std::scoped_lock lock(mutex_);
-    stopping_ = true;
+    if (std::exchange(stopping_, true)) return;
   }
   has_work_.notify_one();
   thread_.join();
-  inserter_.Checkpoint();
-  for (const auto& [attempt, count] : discarded_) {
-    spdlog::error("{} records of run {:?}, rank {} were never stored", count, attempt->run,
-                  attempt->rank);
+  sink_->Close();
+  for (const auto& [attempt, gap] : gaps_) {
+    spdlog::error("{} records of run {:?}, rank {}, from step {} to step {}, were never stored",
+                  gap.records, attempt->run, attempt->rank, gap.first_step, gap.last_step);
   }
 }
 
@@ -53,9 +71,11 @@ int64_t Writer::NewestAttempt(const std::string& run, int64_t rank) {
 }
 
 void Writer::Write(std::shared_ptr<const Attempt> attempt, Entry entry) {
+  const size_t bytes = BytesOf(entry);
   std::unique_lock lock(mutex_);
-  has_room_.wait(lock, [&] { return queue_.size() < kQueueSize; });
+  has_room_.wait(lock, [&] { return queue_.size() < kQueueSize && queued_bytes_ < kQueueBytes; });
   queue_.push_back({std::move(attempt), std::move(entry)});
+  queued_bytes_ += bytes;
   if (queue_.size() == 1 || queue_.size() == kGroupSize) has_work_.notify_one();
 }
 
@@ -70,68 +90,101 @@ void Writer::Commit(std::function<void()> done) {
   has_work_.notify_one();
 }
 
+void Writer::CommitAndWait() {
+  const auto committed = std::make_shared<std::promise<void>>();
+  Commit([committed] { committed->set_value(); });
+  committed->get_future().wait();
+}
+
+Writer::Counts Writer::counts() {
+  const std::scoped_lock lock(mutex_);
+  counts_.queued_entries = std::ssize(queue_);
+  counts_.unsent_bytes = sink_->unsent_bytes();
+  return counts_;
+}
+
 void Writer::Run() {
   std::vector<Item> items;
   std::unique_lock lock(mutex_);
-  while (!stopping_ || !queue_.empty() || !waiters_.empty()) {
+  for (bool last = false; !last;) {
     const auto urgent = [&] {
       return stopping_ || !waiters_.empty() || queue_.size() >= kGroupSize;
     };
-    has_work_.wait(lock, [&] { return urgent() || !queue_.empty(); });
-    has_work_.wait_for(lock, options_.commit_delay, urgent);
+    has_work_.wait_for(lock, kRetryPause, [&] { return urgent() || !queue_.empty(); });
+    if (!queue_.empty()) has_work_.wait_for(lock, options_.commit_delay, urgent);
+    last = stopping_;
     items.swap(queue_);
+    queued_bytes_ = 0;
     const std::vector<std::function<void()>> waiters = std::exchange(waiters_, {});
     storing_ = true;
     lock.unlock();
     has_room_.notify_all();
 
-    if (!items.empty()) Store(items);
+    Store(items);
     for (const auto& done : waiters) done();
     items.clear();
 
     lock.lock();
     storing_ = false;
+    last &= queue_.empty() && waiters_.empty();
   }
 }
 
 void Writer::Store(std::vector<Item>& items) {
-  for (const auto& [attempt, count] : discarded_) {
-    const std::string reason =
-        fmt::format("{} records were discarded because the store could not write: {}", count,
-                    std::string(failure_.message()));
-    items.push_back({attempt, Reject{.reason = reason}});
+  items.insert(items.begin(), std::move_iterator(spared_.begin()),
+               std::move_iterator(spared_.end()));
+  spared_.clear();
+  for (const auto& [attempt, gap] : gaps_) items.push_back({attempt, gap});
+  if (items.empty()) return;
+  if (!InsertPatiently(items)) {
+    Discard(items);
+    return;
   }
+  gaps_.clear();
+  options_.after_commit(items);
+  const std::scoped_lock lock(mutex_);
+  counts_.records += CountOf<Record>(items);
+  counts_.rejects += CountOf<Reject>(items);
+}
 
+bool Writer::InsertPatiently(std::span<const Item> items) {
   while (true) {
     const auto started = std::chrono::steady_clock::now();
-    const absl::Status status = inserter_.Insert(items);
-    if (status.ok()) break;
-    failure_ = status;
+    failure_ = sink_->Insert(items);
+    if (failure_.ok()) break;
     if (!failing_since_) {
       failing_since_ = started;
       spdlog::error(
           "the store cannot write ({}); unless that ends within {} ms, training goes on and its "
           "records are discarded",
-          std::string(status.message()), options_.patience.count());
+          std::string(failure_.message()), options_.patience.count());
     }
-    if (std::chrono::steady_clock::now() - *failing_since_ >= options_.patience) {
-      for (const Item& item : items) {
-        if (std::holds_alternative<Record>(item.entry) && !item.attempt->resends) {
-          ++discarded_[item.attempt];
-        }
-      }
-      ++losses_;
-      return;
+    if (!patient_ || std::chrono::steady_clock::now() - *failing_since_ >= options_.patience) {
+      return false;
     }
     std::this_thread::sleep_for(options_.commit_delay);
   }
-
-  if (failing_since_) {
+  if (std::exchange(failing_since_, std::nullopt)) {
     spdlog::warn("the store is writing again; `healthpill runs` lists what it missed");
   }
-  failing_since_.reset();
-  discarded_.clear();
-  options_.after_commit(items);
+  return true;
+}
+
+void Writer::Discard(std::vector<Item>& items) {
+  ++losses_;
+  int64_t discarded = 0;
+  size_t spared_bytes = 0;
+  for (Item& item : items) {
+    if (item.attempt->resends) continue;
+    if (const auto* record = std::get_if<Record>(&item.entry)) {
+      gaps_[item.attempt].Add({1, record->step, record->step, std::string(failure_.message())});
+      ++discarded;
+    } else if (IsSentOnce(item.entry) && (spared_bytes += BytesOf(item.entry)) < kQueueBytes) {
+      spared_.push_back(std::move(item));
+    }
+  }
+  const std::scoped_lock lock(mutex_);
+  counts_.discarded_records += discarded;
 }
 
 }  // namespace healthpill::store

@@ -41,8 +41,7 @@ std::optional<DumpFile> Classify(const fs::path& path) {
 bool IsHarmless(const fs::path& path) {
   const std::string name = path.filename();
   return name.starts_with("_tfdbg_fetches_info") || name.starts_with("_tfdbg_feed_keys_info") ||
-         name == "alert_registry.json" || name.starts_with("healthpill.db") ||
-         name == "healthpill.lock";
+         name == "alert_registry.json" || name.starts_with("healthpill.");
 }
 
 fs::path FolderOf(const DumpFile& file) {

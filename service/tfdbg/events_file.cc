@@ -96,8 +96,8 @@ std::optional<NumericSummary> ToNumericSummary(const Attempt& attempt, const Rec
   return summary;
 }
 
-void EventsWriter::Write(std::span<const store::Item> items) {
-  for (const store::Item& item : items) {
+void EventsWriter::Write(std::span<const Item> items) {
+  for (const Item& item : items) {
     const auto* record = std::get_if<Record>(&item.entry);
     const auto summary =
         record != nullptr ? ToNumericSummary(*item.attempt, *record) : std::nullopt;

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "service/store/inserter.h"
+#include "service/store/record.h"
 
 namespace healthpill::tfdbg {
 
@@ -34,7 +34,7 @@ class EventsWriter {
   explicit EventsWriter(const std::filesystem::path& logdir) : folder_(logdir / kEventsFolder) {}
 
   // Appends each pill. A failure is logged, and the next call begins a new file.
-  void Write(std::span<const store::Item> items);
+  void Write(std::span<const Item> items);
 
  private:
   void BeginFile();

@@ -12,19 +12,20 @@ namespace {
 
 // How many idle trainers a shared seat remembers.
 constexpr size_t kMostIdleTrainers = 64;
+constexpr size_t kMostHeldBytes = size_t{128} << 20;
 
 }  // namespace
 
 std::string Sender::ToString() const { return fmt::format("{} {} {}", host, port_offset, path); }
 
-absl::StatusOr<std::unique_ptr<Roster>> Roster::Create(Options options, store::Reader reader,
-                                                       store::Writer& writer) {
-  HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> stored, reader.Attempts());
+absl::StatusOr<std::unique_ptr<Roster>> Roster::Create(Options options, store::Writer& writer) {
+  HP_ASSIGN_OR_RETURN(std::unique_ptr<store::Reader> reader, writer.OpenOwnReader());
+  HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> stored, reader->Attempts());
   return std::unique_ptr<Roster>(
       new Roster(std::move(options), std::move(reader), writer, std::move(stored)));
 }
 
-Roster::Roster(Options options, store::Reader reader, store::Writer& writer,
+Roster::Roster(Options options, std::unique_ptr<store::Reader> reader, store::Writer& writer,
                std::vector<store::StoredAttempt> stored)
     : options_(std::move(options)),
       writer_(writer),
@@ -33,9 +34,7 @@ Roster::Roster(Options options, store::Reader reader, store::Writer& writer,
 
 Roster::~Roster() {
   for (auto& [key, seat] : seats_) {
-    if (!seat.held.empty()) {
-      StoreHeld(seat, seat.trainers.empty() ? AddTrainer(seat) : *seat.trainers.back());
-    }
+    if (!seat.held.empty()) StoreHeld(seat, NewestTrainer(seat));
   }
 }
 
@@ -85,8 +84,13 @@ void Roster::Release(const Sender& sender, Trainer& trainer) {
 
 void Roster::Hold(const Sender& sender, std::vector<Entry> entries) {
   const std::scoped_lock lock(mutex_);
-  std::vector<Entry>& held = SeatOf(sender).held;
-  std::move(entries.begin(), entries.end(), std::back_inserter(held));
+  Seat& seat = SeatOf(sender);
+  // So much with no step after it is from a client that runs none.
+  if (seat.held_bytes > kMostHeldBytes) StoreHeld(seat, NewestTrainer(seat));
+  for (Entry& entry : entries) {
+    seat.held_bytes += BytesOf(entry);
+    seat.held.push_back(std::move(entry));
+  }
 }
 
 int64_t Roster::NextStep(const Sender& sender) {
@@ -99,8 +103,7 @@ int64_t Roster::NextStep(const Sender& sender) {
 
 std::shared_ptr<const Attempt> Roster::LatestAttempt(const Sender& sender) {
   const std::scoped_lock lock(mutex_);
-  Seat& seat = SeatOf(sender);
-  return seat.trainers.empty() ? AddTrainer(seat).attempt : seat.trainers.back()->attempt;
+  return NewestTrainer(SeatOf(sender)).attempt;
 }
 
 Roster::Seat& Roster::SeatOf(const Sender& sender) {
@@ -131,14 +134,18 @@ absl::Status Roster::Resume(Seat& seat) {
   trainer.attempt = std::make_shared<Attempt>(std::move(attempt));
   if (options_.replays) return absl::OkStatus();
 
-  HP_ASSIGN_OR_RETURN(const std::optional<int64_t> last_step, reader_.LastStep(*latest));
-  HP_ASSIGN_OR_RETURN(std::vector<Graph> graphs, reader_.Graphs(*latest));
-  if (last_step) trainer.last_step = *last_step;
+  HP_ASSIGN_OR_RETURN(const auto digests, reader_->Digests({latest, 1}, {}));
+  HP_ASSIGN_OR_RETURN(std::vector<Graph> graphs, reader_->Graphs(*latest, 0));
+  if (!digests[0].empty()) trainer.last_step = digests[0].back().numbers.last;
   for (Graph& graph : graphs) {
     auto known = std::make_shared<KnownGraph>(std::move(graph));
     trainer.graphs[known->graph.signature] = known;
   }
   return absl::OkStatus();
+}
+
+Trainer& Roster::NewestTrainer(Seat& seat) {
+  return seat.trainers.empty() ? AddTrainer(seat) : *seat.trainers.back();
 }
 
 Trainer& Roster::AddTrainer(Seat& seat) {
@@ -185,6 +192,7 @@ void Roster::WarnOfRival(const Sender& sender, Trainer& trainer) {
 }
 
 void Roster::StoreHeld(Seat& seat, const Trainer& trainer) {
+  seat.held_bytes = 0;
   for (Entry& entry : std::exchange(seat.held, {})) {
     writer_.Write(trainer.attempt, std::move(entry));
   }

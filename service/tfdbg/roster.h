@@ -41,8 +41,7 @@ struct Sender {
 class Roster {
  public:
   // Takes up the trainers that the store already knows.
-  static absl::StatusOr<std::unique_ptr<Roster>> Create(Options options, store::Reader reader,
-                                                        store::Writer& writer);
+  static absl::StatusOr<std::unique_ptr<Roster>> Create(Options options, store::Writer& writer);
 
   // Stores what is still held.
   ~Roster();
@@ -71,6 +70,7 @@ class Roster {
     std::set<const Trainer*> claimed;
     bool shared = false;
     std::vector<Entry> held;
+    size_t held_bytes = 0;
   };
 
   // The unnamed run that a host's next trainer joins, unless its rank is taken.
@@ -79,12 +79,13 @@ class Roster {
     std::set<int64_t> ranks;
   };
 
-  Roster(Options options, store::Reader reader, store::Writer& writer,
+  Roster(Options options, std::unique_ptr<store::Reader> reader, store::Writer& writer,
          std::vector<store::StoredAttempt> stored);
 
   // These need mutex_.
   Seat& SeatOf(const Sender& sender);
   absl::Status Resume(Seat& seat);
+  Trainer& NewestTrainer(Seat& seat);
   Trainer& AddTrainer(Seat& seat);
   Attempt Identify(const Sender& sender) const;
   void WarnOfRival(const Sender& sender, Trainer& trainer);
@@ -94,7 +95,7 @@ class Roster {
   store::Writer& writer_;
 
   std::mutex mutex_;  // Guards the rest.
-  store::Reader reader_;
+  const std::unique_ptr<store::Reader> reader_;
   const std::vector<store::StoredAttempt> stored_;  // From before this server started.
   std::map<std::string, Seat> seats_;
   std::map<std::string, UnnamedRun> unnamed_runs_;  // By host.

@@ -21,24 +21,56 @@
 
 #include "absl/strings/str_replace.h"
 #include "absl/synchronization/mutex.h"
+#include "kernels/status_macros.h"
 #include "service/tfdbg/sources.h"
 
 namespace healthpill::tfdbg {
 namespace {
 
-// Tensors and graphs come in chunks of 4 MB, but tracebacks come whole.
-constexpr int kMaxMessageBytes = 1 << 30;
 // How far a sender may be ahead of us: enough for 4 GB/s with a round trip of 1 ms.
 constexpr int kWindowBytes = 4 << 20;
 constexpr int kShortestPingMs = 5000;
 constexpr size_t kMostThreadsForAPort = 8;
 
-// "10.0.0.7" for "ipv4:10.0.0.7:51234". One trainer may use either loopback address by turns.
-std::string HostOf(const std::string& peer) {
+// A connection with no call is closed after this, and its client makes another when it needs one.
+constexpr int kLongestIdleMs = 300'000;
+constexpr int kMostStrangersLogged = 20;
+
+// "10.0.0.7" for "ipv4:10.0.0.7:51234".
+std::string AddressOf(const std::string& peer) {
   const size_t first = peer.find(':') + 1;
-  const std::string host = absl::StrReplaceAll(peer.substr(first, peer.rfind(':') - first),
-                                               {{"%5B", ""}, {"%5D", ""}, {"[", ""}, {"]", ""}});
+  return absl::StrReplaceAll(peer.substr(first, peer.rfind(':') - first),
+                             {{"%5B", ""}, {"%5D", ""}, {"[", ""}, {"]", ""}});
+}
+
+// One trainer may use either loopback address by turns.
+std::string HostOf(const std::string& peer) {
+  const std::string host = AddressOf(peer);
   return host == "127.0.0.1" || host == "::1" ? "localhost" : host;
+}
+
+void Configure(grpc::ServerBuilder& builder) {
+  // By default two servers could share a port, and each get half of the steps.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // gRPC would check that size only after it had inflated a message.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  // Left to itself, gRPC lets each connection buffer tens of megabytes.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kWindowBytes);
+  // Clients ping to find out whether we are still there.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             kShortestPingMs);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kLongestIdleMs);
+}
+
+std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const Listeners::Secure* secure) {
+  if (secure == nullptr) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options;
+  options.pem_key_cert_pairs.push_back({secure->key, secure->certificate});
+  return grpc::SslServerCredentials(options);
 }
 
 }  // namespace
@@ -55,7 +87,7 @@ void KeepGrpcRunning() {
 }
 
 struct Server::Port {
-  Backend backend;
+  Server& owner;
   int offset;
   int number = 0;
   grpc::AsyncGenericService service;
@@ -125,10 +157,15 @@ class Server::Call {
 
   void Accept() {
     const std::string& method = context_.method();
+    if (!port_.owner.Allows(AddressOf(context_.peer()))) {
+      Finish({grpc::StatusCode::PERMISSION_DENIED, "healthpill's --allow_from excludes this host"});
+      return;
+    }
     if (method == kSendEvents) {
-      stream_.emplace(port_.backend, sender(), [this] {
+      stream_.emplace(port_.owner.backend_, sender(), [this] {
         wake_.Set(&queue_, gpr_inf_past(GPR_CLOCK_MONOTONIC), &on_completed_);
       });
+      if (++port_.owner.streams_ > kMaxStreams) stream_->TurnAway();
     }
     if (stream_ || method == kSendTracebacks || method == kSendSourceFiles) {
       Read();
@@ -149,6 +186,7 @@ class Server::Call {
 
   void OnEvent(bool received) {
     if (!received) {
+      --port_.owner.streams_;
       stream_->Close([this] { Finish(grpc::Status::OK); });
       return;
     }
@@ -174,7 +212,7 @@ class Server::Call {
         spdlog::warn("refused from {}: {}", sender().host, reject.reason);
         entries = std::vector<Entry>{reject};
       }
-      port_.backend.roster.Hold(sender(), *std::move(entries));
+      port_.owner.backend_.roster.Hold(sender(), *std::move(entries));
     }
     operation_ = Operation::kFinish;
     rpc_.WriteAndFinish(ToBuffer(""), {}, grpc::Status::OK, &on_completed_);
@@ -238,54 +276,66 @@ class Server::Call {
   std::optional<Stream> stream_;  // Nothing for the unary calls.
 };
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend backend,
-                                                      const MakeGuests& make_guests,
-                                                      const std::vector<std::string>& addresses) {
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend backend, const Listeners& listeners) {
   KeepGrpcRunning();
   // Half the cores are left to the store and the trainers. An idle thread only adds hand-offs.
-  const size_t threads = std::clamp<size_t>(
-      std::thread::hardware_concurrency() / 2 / addresses.size(), 1, kMostThreadsForAPort);
-  std::unique_ptr<Server> server(new Server());
-  for (const std::string& address : addresses) {
-    auto port = std::make_unique<Port>(backend, static_cast<int>(server->ports_.size()));
-    grpc::ServerBuilder builder;
-    builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port->number);
-    // By default two servers could share a port, and each get half of the steps.
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-    // Left to itself, gRPC lets each connection buffer tens of megabytes.
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kWindowBytes);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kWindowBytes);
-    // Clients ping to find out whether we are still there.
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
-                               kShortestPingMs);
-    builder.RegisterAsyncGenericService(&port->service);
-    port->guests = make_guests();
-    for (const auto& guest : port->guests) builder.RegisterService(guest.get());
-    for (size_t i = 0; i < threads; ++i) port->queues.push_back(builder.AddCompletionQueue());
-    port->server = builder.BuildAndStart();
-    if (!port->server) return absl::UnavailableError(fmt::format("cannot listen on {}", address));
-
-    for (const auto& queue : port->queues) {
-      Call::Await(*port, *queue);
-      port->threads.emplace_back([&queue = *queue] {
-        void* tag = nullptr;
-        for (bool ok = false; queue.Next(&tag, &ok);) {
-          // A copy, since the call may delete itself.
-          Call::Tag (*static_cast<Call::Tag*>(tag))(ok);
-        }
-      });
-    }
-    server->ports_.push_back(std::move(port));
+  const size_t threads =
+      std::clamp<size_t>(std::thread::hardware_concurrency() / 2 / listeners.addresses.size(), 1,
+                         kMostThreadsForAPort);
+  std::unique_ptr<Server> server(new Server(backend, listeners));
+  for (const std::string& address : listeners.addresses) {
+    HP_RETURN_IF_ERROR(server->AddPort(address, threads, nullptr));
+  }
+  if (listeners.secure) {
+    HP_RETURN_IF_ERROR(server->AddPort(listeners.secure->address, 0, &*listeners.secure));
   }
   return server;
 }
 
-Server::Server() = default;
+Server::Server(Backend backend, Listeners listeners)
+    : backend_(backend), listeners_(std::move(listeners)) {}
+
+absl::Status Server::AddPort(const std::string& address, size_t threads,
+                             const Listeners::Secure* secure) {
+  auto port = std::make_unique<Port>(*this, static_cast<int>(ports_.size()));
+  grpc::ServerBuilder builder;
+  Configure(builder);
+  builder.AddListeningPort(address, CredentialsOf(secure), &port->number);
+  if (threads > 0) builder.RegisterAsyncGenericService(&port->service);
+  port->guests = listeners_.make_guests();
+  for (const auto& guest : port->guests) builder.RegisterService(guest.get());
+  for (size_t i = 0; i < threads; ++i) port->queues.push_back(builder.AddCompletionQueue());
+  port->server = builder.BuildAndStart();
+  if (!port->server) return absl::UnavailableError(fmt::format("cannot listen on {}", address));
+
+  for (const auto& queue : port->queues) {
+    Call::Await(*port, *queue);
+    port->threads.emplace_back([&queue = *queue] {
+      void* tag = nullptr;
+      for (bool ok = false; queue.Next(&tag, &ok);) {
+        // A copy, since the call may delete itself.
+        Call::Tag (*static_cast<Call::Tag*>(tag))(ok);
+      }
+    });
+  }
+  ports_.push_back(std::move(port));
+  return absl::OkStatus();
+}
+
+bool Server::Allows(const std::string& address) {
+  const auto contains = [&](const access::Network& network) { return network.Contains(address); };
+  if (listeners_.allow_from.empty() || std::ranges::any_of(listeners_.allow_from, contains)) {
+    return true;
+  }
+  if (strangers_ < kMostStrangersLogged) {
+    spdlog::warn("refused a call from {}, which is outside --allow_from{}", address,
+                 ++strangers_ == kMostStrangersLogged ? " (no more are logged)" : "");
+  }
+  return false;
+}
 
 Server::~Server() {
-  for (const auto& port : ports_) port->backend.debugger.Close();
+  backend_.debugger.Close();
   // Long enough for a short step to finish, and for what has arrived to be read.
   const auto deadline = std::chrono::system_clock::now() + std::chrono::milliseconds(500);
   for (const auto& port : ports_) port->server->Shutdown(deadline);

@@ -11,52 +11,11 @@
 namespace healthpill::tfdbg {
 namespace {
 
-constexpr size_t kMostCachedChunkMetadata = 1024;
-constexpr size_t kMostWarnings = 20;  // For each trainer.
+constexpr size_t kMostEarlyRejects = 100;  // Past that, their sender is not waited for.
+constexpr size_t kMostWarnings = 20;       // For each trainer.
 constexpr std::string_view kStepScalar = "step";
 
 }  // namespace
-
-// Commits, and tells the stream's owner, once the stream and all its steps have let go of it.
-class Stream::Ending {
- public:
-  explicit Ending(store::Writer& writer) : writer_(writer) {}
-
-  ~Ending() {
-    if (stored_) writer_.Commit(std::move(stored_));
-  }
-
-  void WhenStored(std::function<void()> stored) { stored_ = std::move(stored); }
-
- private:
-  store::Writer& writer_;
-  std::function<void()> stored_;
-};
-
-// Shared by a stream and by each pill of the step that a GPU still owes. The last to let go marks
-// the step as ended.
-class Stream::OpenStep {
- public:
-  OpenStep(store::Writer& writer, std::shared_ptr<const Attempt> attempt, const Step& step,
-           std::shared_ptr<Ending> ending)
-      : writer_(writer), attempt_(std::move(attempt)), step_(step), ending_(std::move(ending)) {
-    writer_.Write(attempt_, step_);
-  }
-
-  ~OpenStep() {
-    step_.ended = true;
-    writer_.Write(attempt_, step_);
-  }
-
-  void Write(Record record) { writer_.Write(attempt_, std::move(record)); }
-  void MarkAsFiltered() { step_.filtered = true; }
-
- private:
-  store::Writer& writer_;
-  const std::shared_ptr<const Attempt> attempt_;
-  Step step_;
-  const std::shared_ptr<Ending> ending_;
-};
 
 Stream::Stream(Backend backend, Sender sender, std::function<void()> wake)
     : backend_(backend),
@@ -103,7 +62,7 @@ void Stream::StopPausing() {
 }
 
 void Stream::Close(std::function<void()> stored) {
-  for (const Unfinished& unfinished : std::exchange(unfinished_, {})) {
+  for (const Unfinished& unfinished : chunks_.TakeAll()) {
     if (!unfinished.tensor) continue;
     Refuse(TensorName(unfinished.node_name),
            absl::DataLossError(fmt::format("the stream ended after {} of its {} chunks",
@@ -116,10 +75,7 @@ void Stream::Close(std::function<void()> stored) {
     EndStep();
     backend_.roster.Release(sender_, *trainer_);
   }
-  for (Reject& reject : early_rejects_) {
-    spdlog::warn("refused from {}: {:?}", sender_.host, reject.reason);
-    backend_.writer.Write(backend_.roster.LatestAttempt(sender_), std::move(reject));
-  }
+  StoreEarlyRejects();
   backend_.engine.Flush();
   ending_->WhenStored(std::move(stored));
   // `stored` may destroy this stream, so nothing of it is touched once the ending is let go.
@@ -160,56 +116,40 @@ bool Stream::SenderWaitsAfter(const Event& tensor_chunk) {
       !IsWanted(TensorName(tensor_chunk.node_name))) {
     return false;
   }
-  const absl::StatusOr<ChunkMetadata> metadata = ChunkMetadataOf(tensor_chunk);
+  const absl::StatusOr<ChunkMetadata> metadata = chunks_.MetadataOf(tensor_chunk);
   return !metadata.ok() || metadata->index + 1 == metadata->chunks;
 }
 
 void Stream::ReceiveTensorChunk(const Event& event) {
-  ++chunks_in_step_;
-  const absl::StatusOr<ChunkMetadata> metadata = ChunkMetadataOf(event);
+  if (++chunks_in_step_ == 1 && is_turned_away_) {
+    Refuse("", absl::ResourceExhaustedError(fmt::format(
+                   "a step's tensors are dropped, since the limit of {} open streams is reached",
+                   kMaxStreams)));
+  }
+  if (is_turned_away_) return;
+  const absl::StatusOr<ChunkMetadata> metadata = chunks_.MetadataOf(event);
   if (!metadata.ok()) {
     Refuse(TensorName(event.node_name), metadata.status());
     return;
   }
-  if (metadata->index == 0) {
-    Unfinished unfinished = BeginTensor(event, *metadata);
-    AddChunk(unfinished, event);
-    if (unfinished.chunks > 1) unfinished_.push_back(std::move(unfinished));
-    return;
-  }
-
-  // The chunks of different tensors interleave. Those of one share a wall time.
-  const auto found =
-      std::find_if(unfinished_.begin(), unfinished_.end(), [&](const Unfinished& candidate) {
-        return candidate.chunks_seen == metadata->index && candidate.chunks == metadata->chunks &&
-               candidate.wall_time_us == event.wall_time_us &&
-               candidate.node_name == event.node_name && candidate.device == metadata->device;
-      });
-  if (found == unfinished_.end()) {
+  std::optional<Unfinished> unfinished =
+      metadata->index == 0 ? BeginTensor(event, *metadata) : chunks_.Take(event, *metadata);
+  if (!unfinished) {
     Refuse(TensorName(event.node_name),
            absl::InvalidArgumentError("a chunk came without the one before it"));
     return;
   }
-  AddChunk(*found, event);
-  if (found->chunks_seen == found->chunks) unfinished_.erase(found);
+  AddChunk(*unfinished, event);
+  if (unfinished->chunks_seen == unfinished->chunks) return;
+  if (const auto oldest = chunks_.Keep(*std::move(unfinished)); oldest && oldest->tensor) {
+    Refuse(TensorName(oldest->node_name),
+           absl::ResourceExhaustedError(
+               fmt::format("it was given up for a newer one, at the limit of {} unfinished tensors",
+                           kMaxTensorsInFlight)));
+  }
 }
 
-absl::StatusOr<ChunkMetadata> Stream::ChunkMetadataOf(const Event& event) {
-  if (event.values != 1) {
-    return absl::InvalidArgumentError(
-        fmt::format("an event has {} tensors in place of one", event.values));
-  }
-  if (const auto found = chunk_metadata_.find(event.plugin_json); found != chunk_metadata_.end()) {
-    return found->second;
-  }
-  HP_ASSIGN_OR_RETURN(ChunkMetadata metadata, ParseChunkMetadata(event.plugin_json));
-  if (chunk_metadata_.size() < kMostCachedChunkMetadata) {
-    chunk_metadata_.emplace(event.plugin_json, metadata);
-  }
-  return metadata;
-}
-
-Stream::Unfinished Stream::BeginTensor(const Event& event, const ChunkMetadata& metadata) {
+Unfinished Stream::BeginTensor(const Event& event, const ChunkMetadata& metadata) {
   Unfinished unfinished{event.node_name, metadata.device, event.wall_time_us, metadata.chunks};
   const std::string name = TensorName(event.node_name);
   absl::StatusOr<IncomingTensor> tensor =
@@ -221,7 +161,7 @@ Stream::Unfinished Stream::BeginTensor(const Event& event, const ChunkMetadata& 
           {.number = step_source_ == StepSource::kMetadata ? backend_.roster.NextStep(sender_) : 0},
           "");
     }
-    if (step_source_ == StepSource::kRepeatedName &&
+    if (step_source_ == StepSource::kRepeatedName && names_in_step_.size() <= kMaxTensors &&
         !names_in_step_.insert(metadata.device + event.node_name).second) {
       BeginStep({.number = step_.number + 1, .iteration = step_.number + 1}, "");
       names_in_step_ = {metadata.device + event.node_name};
@@ -264,6 +204,10 @@ void Stream::FinishTensor(IncomingTensor tensor) {
     if (trainer_ == nullptr) BeginStep({}, "");
   }
   if (!open_step_ || (is_step_scalar && !IsWanted(record.tensor))) return;
+  if (const absl::Status status = trainer_->census.Admit(record); !status.ok()) {
+    Refuse(record.tensor, status);
+    return;
+  }
   record.step = step_.number;
   record.order = next_order_++;
   record.role = graph_ ? graph_->roles.Of(record) : Roles().Of(record);
@@ -380,10 +324,11 @@ bool Stream::IsWanted(const std::string& tensor) const {
 }
 
 void Stream::Refuse(std::string tensor, const absl::Status& reason) {
-  Reject reject{.tensor = std::move(tensor), .reason = std::string(reason.message())};
+  Reject reject = Clipped({.tensor = std::move(tensor), .reason = std::string(reason.message())});
   refusal_ = reject.reason;
   if (trainer_ == nullptr) {
     early_rejects_.push_back(std::move(reject));
+    if (early_rejects_.size() == kMostEarlyRejects) StoreEarlyRejects();
     return;
   }
   reject.step = step_.number;
@@ -392,6 +337,15 @@ void Stream::Refuse(std::string tensor, const absl::Status& reason) {
                ? fmt::format("refused: {:?}", reject.reason)
                : fmt::format("{:?} gets no pill: {:?}", reject.tensor, reject.reason));
   backend_.writer.Write(trainer_->attempt, std::move(reject));
+}
+
+void Stream::StoreEarlyRejects() {
+  if (early_rejects_.empty()) return;
+  spdlog::warn("refused from {}: {:?}{}", sender_.host, early_rejects_[0].reason,
+               early_rejects_.size() > 1 ? " (more are left to `healthpill runs`)" : "");
+  for (Reject& reject : std::exchange(early_rejects_, {})) {
+    backend_.writer.Write(backend_.roster.LatestAttempt(sender_), std::move(reject));
+  }
 }
 
 void Stream::WarnOnce(const std::string& warning) {

@@ -3,11 +3,9 @@
 
 #include <cstdint>
 #include <functional>
-#include <list>
 #include <memory>
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -15,11 +13,10 @@
 #include "kernels/slice_reader.h"
 #include "service/debugger/debugger.h"
 #include "service/store/writer.h"
-#include "service/tfdbg/event.h"
+#include "service/tfdbg/chunks.h"
 #include "service/tfdbg/graph.h"
-#include "service/tfdbg/metadata.h"
+#include "service/tfdbg/open_step.h"
 #include "service/tfdbg/roster.h"
-#include "service/tfdbg/tensor.h"
 
 namespace healthpill::tfdbg {
 
@@ -49,6 +46,10 @@ class Stream {
   // For a client that is gone. If the stream is paused, it wakes.
   void StopPausing();
 
+  // For a stream past the limit. It is answered as usual, and its tensors are dropped, with one
+  // Reject for each step.
+  void TurnAway() { is_turned_away_ = true; }
+
   // Why the last message got no record. Empty if it was not refused.
   const std::string& refusal() const { return refusal_; }
 
@@ -57,19 +58,6 @@ class Stream {
   void Close(std::function<void()> stored);
 
  private:
-  class Ending;
-  class OpenStep;
-
-  // A tensor of which more chunks are due.
-  struct Unfinished {
-    std::string node_name;
-    std::string device;
-    double wall_time_us;
-    int64_t chunks;
-    int64_t chunks_seen = 0;
-    std::optional<IncomingTensor> tensor;  // Nothing if it is unwanted or was refused.
-  };
-
   struct Pause {
     debugger::Debugger::Ticket ticket;
     bool before_the_run;
@@ -79,7 +67,7 @@ class Stream {
   std::optional<std::string> ReceiveMetadata(const Event& event);
   void ReceiveTensorChunk(const Event& event);
   bool SenderWaitsAfter(const Event& tensor_chunk);
-  absl::StatusOr<ChunkMetadata> ChunkMetadataOf(const Event& event);
+
   Unfinished BeginTensor(const Event& event, const ChunkMetadata& metadata);
   void AddChunk(Unfinished& unfinished, const Event& event);
   void FinishTensor(IncomingTensor tensor);
@@ -95,6 +83,7 @@ class Stream {
   bool IsWanted(const std::string& tensor) const;
 
   void Refuse(std::string tensor, const absl::Status& reason);
+  void StoreEarlyRejects();
   void WarnOnce(const std::string& warning);
 
   const Backend backend_;
@@ -106,6 +95,7 @@ class Stream {
   std::optional<Pause> pause_;
   std::string refusal_;
   int64_t refusals_ = 0;
+  bool is_turned_away_ = false;
 
   Trainer* trainer_ = nullptr;  // From the first step on.
   std::shared_ptr<const KnownGraph> graph_;
@@ -122,8 +112,7 @@ class Stream {
   std::unordered_set<std::string> names_in_step_;
 
   IncomingGraph incoming_graph_;
-  std::list<Unfinished> unfinished_;
-  std::unordered_map<std::string, ChunkMetadata> chunk_metadata_;  // A cache, by its JSON.
+  Chunks chunks_;
   std::vector<Reject> early_rejects_;  // From before the first step, which tells whose they are.
 };
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <unordered_set>
 
-#include "service/store/record.h"
+#include "service/store/census.h"
 #include "service/tfdbg/gates.h"
 #include "service/tfdbg/roles.h"
 
@@ -32,6 +32,7 @@ struct Trainer {
   std::map<std::string, std::shared_ptr<const KnownGraph>> graphs;  // By signature.
 
   Gates gates;
+  Census census;
 
   std::set<std::string> warnings;  // Those logged, so that each is logged once.
 };

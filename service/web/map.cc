@@ -16,10 +16,10 @@ namespace {
 using Steps = std::vector<store::StoredStep>;
 using StepSpan = std::span<const store::StoredStep>;
 
-// For one map, of all records and of the index of bad ones. Each is some 50 ms of work.
+// For one map, of all records and of bad ones. Each is some 50 ms of work.
 constexpr int64_t kRecordBudget = 150'000;
 constexpr int64_t kBadRecordBudget = 200'000;
-constexpr int64_t kSeekCost = 8;  // In records.
+constexpr int64_t kStepCost = 64;  // In records.
 constexpr size_t kMostStepsToOrder = 16;
 
 // From which on a rank's new kinds of value are part of the failure.
@@ -34,35 +34,34 @@ int64_t FirstHarmfulStep(const analysis::Diagnosis& diagnosis, int64_t rank) {
 
 absl::StatusOr<Steps> StepsIn(store::Reader& reader, const store::StoredAttempt& attempt,
                               store::Interval interval) {
-  HP_ASSIGN_OR_RETURN(Steps steps, reader.Steps(attempt, interval.first));
-  std::erase_if(steps, [&](const store::StoredStep& step) {
-    return step.number > interval.last || step.records == 0;
-  });
+  HP_ASSIGN_OR_RETURN(Steps steps, reader.Steps(attempt, interval));
+  std::erase_if(steps, [](const store::StoredStep& step) { return step.records == 0; });
   return steps;
 }
 
-// Equal shares of these steps.
-std::vector<Column> ColumnsOf(const std::vector<int64_t>& numbers, size_t most) {
-  const size_t count = std::min(most, numbers.size());
-  std::vector<Column> columns;
-  for (size_t i = 0; i < count; ++i) {
-    columns.push_back(
-        {{numbers[i * numbers.size() / count], numbers[(i + 1) * numbers.size() / count - 1]}});
-  }
-  return columns;
+void Widen(store::Interval& interval, store::Interval other) {
+  interval = {std::min(interval.first, other.first), std::max(interval.last, other.last)};
 }
 
-// Also marks the column with what they show.
-StepSpan StepsOfColumn(const Steps& steps, int64_t first_harmful,
-                       const analysis::Diagnosis& diagnosis, Column& column) {
-  const StepSpan own(std::ranges::lower_bound(steps, column.steps.first, {}, &Step::number),
-                     std::ranges::upper_bound(steps, column.steps.last, {}, &Step::number));
-  for (const store::StoredStep& step : own) {
+// Equal shares of these steps.
+std::vector<StepSpan> ShareOut(StepSpan steps, size_t most) {
+  const size_t count = std::min(most, steps.size());
+  std::vector<StepSpan> shares;
+  for (size_t i = 0; i < count; ++i) {
+    const size_t first = i * steps.size() / count;
+    shares.push_back(steps.subspan(first, ((i + 1) * steps.size() / count) - first));
+  }
+  return shares;
+}
+
+Column ColumnOf(StepSpan steps, int64_t first_harmful, const analysis::Diagnosis& diagnosis) {
+  Column column{{steps.front().number, steps.back().number}};
+  for (const store::StoredStep& step : steps) {
     column.harmful |= step.number >= first_harmful && step.bad_records > 0;
     column.skipped |=
         step.skipped.value_or(std::ranges::binary_search(diagnosis.skipped_steps, step.number));
   }
-  return own;
+  return column;
 }
 
 class TensorMapper {
@@ -74,32 +73,23 @@ class TensorMapper {
         first_harmful_(FirstHarmfulStep(diagnosis, attempt.rank)) {
     for (const Record& record : diagnosis.expected)
       expected_[{record.tensor, record.role}] = NonFiniteKinds(record.summary);
-    std::set<int64_t> ids;
     for (size_t row = 0; row < rows.size(); ++row) {
       for (const int64_t id : rows[row]) rows_of_[id].push_back(row);
-      ids.insert(rows[row].begin(), rows[row].end());
     }
-    for (const int64_t id : ids) {
-      if (id < 0) continue;
-      if (ranges_.empty() || id - ranges_.back().last > kSeekCost) {
-        ranges_.push_back({id, id});
-        cost_ += kSeekCost;
-      }
-      cost_ += id - std::exchange(ranges_.back().last, id);
-    }
+    for (const auto& [id, of_id] : rows_of_) ids_->push_back(id);
+    std::ranges::sort(*ids_);
   }
 
-  int64_t first_harmful() const { return first_harmful_; }
-  int64_t cost() const { return cost_; }  // Of one step's magnitudes.
-
-  absl::Status AddMagnitudes(int64_t step, size_t first_column, size_t end_column, Map& map) {
-    for (const store::Interval& range : ranges_) {
-      HP_ASSIGN_OR_RETURN(const std::vector<store::Glance> glances,
-                          reader_.Glances(attempt_, step, range));
-      for (const store::Glance& glance : glances) {
+  absl::Status AddMagnitudes(const std::vector<StepSpan>& shares, Map& map) {
+    HP_ASSIGN_OR_RETURN(const std::vector<Sample> samples, ChooseSamples(shares));
+    std::vector<store::StepKey> steps;
+    steps.reserve(samples.size());
+    for (const Sample& sample : samples) steps.push_back({&attempt_, sample.step});
+    HP_ASSIGN_OR_RETURN(const auto glances, reader_.Glances(steps, ids_));
+    for (size_t i = 0; i < samples.size(); ++i) {
+      for (const store::Glance& glance : glances[i]) {
         for (const size_t row : rows_of_[glance.tensor_id]) {
-          for (Cell& cell :
-               std::span(map.rows[row]).subspan(first_column, end_column - first_column)) {
+          for (Cell& cell : std::span(map.rows[row]).subspan(samples[i].column, samples[i].width)) {
             cell.magnitude = std::max(cell.magnitude, glance.magnitude);
           }
         }
@@ -108,21 +98,64 @@ class TensorMapper {
     return absl::OkStatus();
   }
 
-  absl::Status AddKinds(StepSpan steps, size_t column, Map& map) {
-    int64_t budget = kBadRecordBudget / std::ssize(map.columns);
-    for (const store::StoredStep* step : MostTellingFirst(steps)) {
-      if (budget <= 0) break;
-      for (const store::Interval& range : ranges_) {
-        HP_ASSIGN_OR_RETURN(const std::vector<store::BadRecord> records,
-                            reader_.BadRecords(attempt_, step->number, range));
-        budget -= std::ssize(records) + kSeekCost;
-        for (const store::BadRecord& bad : records) Mark(bad, step->number, column, map);
+  // One step is read for all that have its pattern.
+  absl::Status AddKinds(const std::vector<StepSpan>& shares, Map& map) {
+    std::vector<store::StepKey> steps;
+    std::unordered_map<int64_t, size_t> read_for;  // By pattern, an index into `steps`.
+    std::vector<std::pair<size_t, const store::StoredStep*>> marks;  // With their columns.
+    for (size_t column = 0; column < shares.size(); ++column) {
+      int64_t budget = kBadRecordBudget / std::ssize(shares);
+      std::set<std::pair<int64_t, bool>> seen;
+      for (const store::StoredStep* step : MostTellingFirst(shares[column])) {
+        if (budget <= 0) break;
+        if (!seen.emplace(step->pattern, step->number >= first_harmful_).second) continue;
+        budget -= std::min(step->bad_records + kStepCost, cost());
+        marks.emplace_back(column, step);
+        if (read_for.try_emplace(step->pattern, steps.size()).second) {
+          steps.push_back({&attempt_, step->number});
+        }
+      }
+    }
+    HP_ASSIGN_OR_RETURN(const auto records, reader_.BadRecordsOfEach(steps, ids_));
+    for (const auto& [column, step] : marks) {
+      for (const store::BadRecord& bad : records[read_for[step->pattern]]) {
+        Mark(bad, step->number, column, map);
       }
     }
     return absl::OkStatus();
   }
 
  private:
+  // A step whose magnitudes stand for some columns.
+  struct Sample {
+    int64_t step;
+    size_t column;
+    size_t width;
+  };
+
+  int64_t cost() const { return std::ssize(*ids_) + kStepCost; }  // Of reading one step.
+
+  absl::StatusOr<std::vector<Sample>> ChooseSamples(const std::vector<StepSpan>& shares) {
+    std::vector<Sample> samples;
+    // With many tensors, neighbouring columns share one.
+    const size_t stride = 1 + (shares.size() * cost() / kRecordBudget);
+    for (size_t column = 0; column < shares.size(); column += stride) {
+      const auto fullest =
+          std::ranges::max_element(shares[column], {}, &store::StoredStep::records);
+      samples.push_back({fullest->number, column, std::min(stride, shares.size() - column)});
+    }
+    // Those would miss a spike.
+    HP_ASSIGN_OR_RETURN(const std::vector<int64_t> leaps, reader_.StepsWithLeaps(attempt_));
+    int64_t budget = kRecordBudget;
+    for (size_t column = 0; column < shares.size() && budget > 0; ++column) {
+      const auto leap = std::ranges::lower_bound(leaps, shares[column].front().number);
+      if (leap == leaps.end() || *leap > shares[column].back().number) continue;
+      samples.push_back({*leap, column, 1});
+      budget -= cost();
+    }
+    return samples;
+  }
+
   std::vector<const store::StoredStep*> MostTellingFirst(StepSpan steps) const {
     std::vector<const store::StoredStep*> bad;
     for (const store::StoredStep& step : steps) {
@@ -151,8 +184,7 @@ class TensorMapper {
   std::map<std::pair<std::string, Role>, Kinds> expected_;
   std::unordered_map<int64_t, Kinds> expected_by_id_;
   std::unordered_map<int64_t, std::vector<size_t>> rows_of_;  // By id.
-  std::vector<store::Interval> ranges_;                       // That cover the ids.
-  int64_t cost_ = 1;
+  store::TensorIds ids_{std::in_place};
 };
 
 }  // namespace
@@ -176,10 +208,13 @@ absl::StatusOr<std::vector<int64_t>> TensorsInOrder(store::Reader& reader,
     std::rotate(chosen.begin(), bad, bad + 1);
   }
 
+  std::vector<store::StepKey> keys;
+  keys.reserve(chosen.size());
+  for (const int64_t step : chosen) keys.push_back({&attempt, step});
+  HP_ASSIGN_OR_RETURN(auto of_steps, reader.Glances(keys, std::nullopt));
   std::vector<int64_t> ids;
   std::unordered_set<int64_t> seen;
-  for (const int64_t step : chosen) {
-    HP_ASSIGN_OR_RETURN(std::vector<store::Glance> glances, reader.Glances(attempt, step));
+  for (std::vector<store::Glance>& glances : of_steps) {
     std::ranges::sort(glances, {}, &store::Glance::order);
     for (const store::Glance& glance : glances) {
       if (seen.insert(glance.tensor_id).second) ids.push_back(glance.tensor_id);
@@ -192,63 +227,52 @@ absl::StatusOr<Map> MapTensors(store::Reader& reader, const store::StoredAttempt
                                const analysis::Diagnosis& diagnosis, const Span& span,
                                const std::vector<std::vector<int64_t>>& rows) {
   HP_ASSIGN_OR_RETURN(const Steps steps, StepsIn(reader, attempt, span.steps));
-  std::vector<int64_t> numbers;
-  std::ranges::transform(steps, std::back_inserter(numbers), &Step::number);
-  Map map{ColumnsOf(numbers, span.columns)};
-  const size_t columns = map.columns.size();
-  map.rows.assign(rows.size(), std::vector<Cell>(columns));
-
+  const std::vector<StepSpan> shares = ShareOut(steps, span.columns);
+  Map map;
+  const int64_t first_harmful = FirstHarmfulStep(diagnosis, attempt.rank);
+  for (const StepSpan share : shares)
+    map.columns.push_back(ColumnOf(share, first_harmful, diagnosis));
+  map.rows.assign(rows.size(), std::vector<Cell>(shares.size()));
   TensorMapper mapper(reader, attempt, diagnosis, rows);
-  // With many tensors, neighbouring columns share a sample.
-  const size_t stride = 1 + columns * mapper.cost() / kRecordBudget;
-  for (size_t column = 0; column < columns; ++column) {
-    const StepSpan own =
-        StepsOfColumn(steps, mapper.first_harmful(), diagnosis, map.columns[column]);
-    HP_RETURN_IF_ERROR(mapper.AddKinds(own, column, map));
-    if (column % stride != 0) continue;
-    const int64_t fullest = std::ranges::max_element(own, {}, &store::StoredStep::records)->number;
-    HP_RETURN_IF_ERROR(
-        mapper.AddMagnitudes(fullest, column, std::min(column + stride, columns), map));
-  }
-
-  // A sample would miss a spike.
-  HP_ASSIGN_OR_RETURN(const std::vector<int64_t> leaps, reader.StepsWithLeaps(attempt));
-  std::set<size_t> refined;
-  for (const int64_t step : leaps) {
-    const size_t column =
-        std::ranges::lower_bound(map.columns, step, {},
-                                 [](const Column& each) { return each.steps.last; }) -
-        map.columns.begin();
-    if (column == columns || step < map.columns[column].steps.first ||
-        !refined.insert(column).second)
-      continue;
-    HP_RETURN_IF_ERROR(mapper.AddMagnitudes(step, column, column + 1, map));
-    if (std::ssize(refined) * mapper.cost() > kRecordBudget) break;
-  }
+  HP_RETURN_IF_ERROR(mapper.AddKinds(shares, map));
+  HP_RETURN_IF_ERROR(mapper.AddMagnitudes(shares, map));
   return map;
 }
 
-absl::StatusOr<Map> MapRanks(store::Reader& reader,
-                             const std::vector<store::StoredAttempt>& attempts,
+absl::StatusOr<Map> MapRanks(store::Reader& reader, store::AttemptSpan attempts,
                              const analysis::Diagnosis& diagnosis, const Span& span) {
-  std::set<int64_t> numbers;
-  for (const store::StoredAttempt& attempt : attempts) {
-    HP_ASSIGN_OR_RETURN(const Steps steps, StepsIn(reader, attempt, span.steps));
-    for (const Step& step : steps) numbers.insert(step.number);
+  HP_ASSIGN_OR_RETURN(const auto wholes, reader.Digests(attempts, {span.steps}));
+  store::Interval steps{span.steps.last, span.steps.first};
+  for (const std::vector<store::Digest>& whole : wholes) {
+    for (const store::Digest& digest : whole) Widen(steps, digest.numbers);
   }
-  Map map{ColumnsOf({numbers.begin(), numbers.end()}, span.columns)};
-  for (const store::StoredAttempt& attempt : attempts) {
-    HP_ASSIGN_OR_RETURN(const Steps steps, StepsIn(reader, attempt, span.steps));
-    const int64_t first_harmful = FirstHarmfulStep(diagnosis, attempt.rank);
-    std::vector<Cell>& row = map.rows.emplace_back();
-    for (Column& column : map.columns) {
-      Cell& cell = row.emplace_back();
-      for (const store::StoredStep& step : StepsOfColumn(steps, first_harmful, diagnosis, column)) {
-        const double share =
-            static_cast<double>(step.bad_records) / static_cast<double>(step.records);
-        cell.magnitude = std::max(cell.magnitude.value_or(0), share);
-        if (share > 0) (step.number >= first_harmful ? cell.harmful : cell.expected) = 1;
-      }
+  const uint64_t range = static_cast<uint64_t>(steps.last) - static_cast<uint64_t>(steps.first);
+  const uint64_t width = std::max<uint64_t>(1, (range / span.columns) + 1);
+  HP_ASSIGN_OR_RETURN(const auto parts, reader.Digests(attempts, {steps, width}));
+
+  std::map<uint64_t, size_t> column_of;  // By part.
+  for (const std::vector<store::Digest>& of_rank : parts) {
+    for (const store::Digest& digest : of_rank) column_of.try_emplace(digest.part);
+  }
+  Map map;
+  for (auto& [part, column] : column_of) {
+    column = map.columns.size();
+    map.columns.push_back({{steps.last, steps.first}});
+  }
+  for (size_t i = 0; i < attempts.size(); ++i) {
+    const int64_t first_harmful = FirstHarmfulStep(diagnosis, attempts[i].rank);
+    std::vector<Cell>& row = map.rows.emplace_back(map.columns.size());
+    for (const store::Digest& digest : parts[i]) {
+      Column& column = map.columns[column_of[digest.part]];
+      Cell& cell = row[column_of[digest.part]];
+      Widen(column.steps, digest.numbers);
+      if (digest.records > 0) cell.magnitude = digest.worst_share;
+      cell.harmful = digest.bad_records > 0 && digest.bad_numbers.last >= first_harmful ? 1 : 0;
+      cell.expected = digest.bad_records > 0 && digest.bad_numbers.first < first_harmful ? 1 : 0;
+      column.harmful |= cell.harmful != 0;
+      const auto skip = std::ranges::lower_bound(diagnosis.skipped_steps, digest.numbers.first);
+      column.skipped |=
+          digest.skipped || (skip != diagnosis.skipped_steps.end() && *skip <= digest.numbers.last);
     }
   }
   return map;

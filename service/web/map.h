@@ -47,9 +47,9 @@ absl::StatusOr<Map> MapTensors(store::Reader& reader, const store::StoredAttempt
                                const analysis::Diagnosis& diagnosis, const Span& span,
                                const std::vector<std::vector<int64_t>>& rows);
 
-// A row for each attempt, from the counts of its steps alone.
-absl::StatusOr<Map> MapRanks(store::Reader& reader,
-                             const std::vector<store::StoredAttempt>& attempts,
+// A row for each attempt, from the counts of its steps alone. Its columns take equal ranges of step
+// numbers.
+absl::StatusOr<Map> MapRanks(store::Reader& reader, store::AttemptSpan attempts,
                              const analysis::Diagnosis& diagnosis, const Span& span);
 
 }  // namespace healthpill::web

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
-#include <thread>
 
 #include "absl/strings/str_split.h"
 #include "kernels/status_macros.h"
@@ -41,11 +40,14 @@ struct Subject {
 
 absl::StatusOr<Subject> SubjectOf(const Request& request, store::Reader& reader,
                                   Diagnoses& diagnoses) {
-  HP_ASSIGN_OR_RETURN(Attempts attempts, reader.Attempts());
-  if (attempts.empty()) return absl::NotFoundError("no trainer has sent anything yet");
-  const std::string run = request.Text("run").value_or(analysis::LastWritten(attempts).run);
+  const std::optional<std::string> asked = request.Text("run");
+  HP_ASSIGN_OR_RETURN(Attempts attempts, reader.AttemptsOf(asked));
+  if (attempts.empty()) {
+    return absl::NotFoundError(asked ? fmt::format("there is no run {:?}", *asked)
+                                     : "no trainer has sent anything yet");
+  }
+  const std::string run = analysis::LastWritten(attempts).run;
   std::erase_if(attempts, [&](const Attempt& attempt) { return attempt.run != run; });
-  if (attempts.empty()) return absl::NotFoundError(fmt::format("there is no run {:?}", run));
   Subject subject{reader, analysis::LatestAttempts(attempts)};
   HP_ASSIGN_OR_RETURN(subject.diagnosis, diagnoses.Of(reader, attempts));
 
@@ -66,25 +68,23 @@ absl::StatusOr<Subject> SubjectOf(const Request& request, store::Reader& reader,
   return subject;
 }
 
-absl::StatusOr<Response> Overview(const std::filesystem::path& logdir,
+absl::StatusOr<Response> Overview(const store::Location& location,
                                   const std::optional<std::string>& address) {
-  HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(logdir));
-  HP_ASSIGN_OR_RETURN(const Attempts attempts, reader.Attempts());
-  std::map<std::string, Attempts> by_name;
-  for (const store::StoredAttempt& attempt : attempts) by_name[attempt.run].push_back(attempt);
+  HP_ASSIGN_OR_RETURN(const auto reader, store::OpenReader(location));
+  HP_ASSIGN_OR_RETURN(const Attempts attempts, reader->Attempts());
   std::multimap<int64_t, Json, std::greater<>> by_time;
-  for (const auto& [name, of_run] : by_name) {
+  for (const store::AttemptSpan of_run : store::SplitByRun(attempts)) {
     const int64_t time = analysis::LastWritten(of_run).last_write_us;
     Json ranks = Json::array();
     for (const Attempt& attempt : analysis::LatestAttempts(of_run)) ranks.push_back(attempt.rank);
-    by_time.emplace(
-        time,
-        Json{{"name", name}, {"last_write", static_cast<double>(time) / 1e6}, {"ranks", ranks}});
+    by_time.emplace(time, Json{{"name", of_run[0].run},
+                               {"last_write", static_cast<double>(time) / 1e6},
+                               {"ranks", ranks}});
   }
   Json runs = Json::array();
   for (auto& [time, run] : by_time) runs.push_back(std::move(run));
   return http::JsonResponse({{"address", address ? Json(*address) : Json()},
-                             {"logdir", logdir.string()},
+                             {"logdir", location.ToString()},
                              {"runs", runs}});
 }
 
@@ -97,9 +97,11 @@ absl::StatusOr<Json> Tensors(const Request&, const Subject& subject) {
                       subject.reader.Steps(subject.rank));
   HP_ASSIGN_OR_RETURN(const std::vector<int64_t> ids,
                       TensorsInOrder(subject.reader, subject.rank, steps, *subject.diagnosis));
+  HP_ASSIGN_OR_RETURN(const store::Tensors* known, subject.reader.TensorsOf(subject.rank.run));
   Json tensors = Json::array();
   for (const int64_t id : ids) {
-    HP_ASSIGN_OR_RETURN(const Record tensor, subject.reader.Tensor(id));
+    if (!known->contains(id)) continue;  // Its run is being deleted.
+    const Record& tensor = known->at(id);
     tensors.push_back({{"id", id},
                        {"name", tensor.tensor},
                        {"role", Name(tensor.role)},
@@ -179,14 +181,14 @@ absl::StatusOr<Json> Excerpt(const Subject& subject,
 }
 
 // With the name by which its records go, if it has any.
-Json Neighbour(const std::vector<Record>& tensors, const std::string& name, const std::string& op) {
+Json Neighbour(const store::Tensors& tensors, const std::string& name, const std::string& op) {
   const std::optional<Role> role = analysis::OwnRole(tensors, name);
   return {{"name", name},
           {"op", op.empty() ? Json() : Json(op)},
           {"role", role ? Json(Name(*role)) : Json()}};
 }
 
-absl::StatusOr<Json> PlaceJson(const Subject& subject, const std::vector<Record>& tensors,
+absl::StatusOr<Json> PlaceJson(const Subject& subject, const store::Tensors& tensors,
                                const std::string& name) {
   HP_ASSIGN_OR_RETURN(const analysis::Place place,
                       analysis::FindPlace(subject.reader, subject.rank, name));
@@ -210,11 +212,11 @@ absl::StatusOr<Json> PlaceJson(const Subject& subject, const std::vector<Record>
 
 absl::StatusOr<Json> Tensor(const Request& request, const Subject& subject) {
   const std::string name = request.Text("name").value_or("");
-  HP_ASSIGN_OR_RETURN(const std::vector<Record> tensors, subject.reader.Tensors(subject.rank.run));
-  const std::optional<Role> own_role = analysis::OwnRole(tensors, name);
+  HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, subject.reader.TensorsOf(subject.rank.run));
+  const std::optional<Role> own_role = analysis::OwnRole(*tensors, name);
   if (!own_role) return absl::NotFoundError(fmt::format("there is no tensor {:?}", name));
   const Role role = ParseRole(request.Text("role").value_or("")).value_or(*own_role);
-  HP_ASSIGN_OR_RETURN(Json json, PlaceJson(subject, tensors, name));
+  HP_ASSIGN_OR_RETURN(Json json, PlaceJson(subject, *tensors, name));
 
   HP_ASSIGN_OR_RETURN(
       const std::vector<Record> history,
@@ -233,7 +235,8 @@ absl::StatusOr<Json> Tensor(const Request& request, const Subject& subject) {
                                    .tensor = NamePattern::Exactly(name),
                                    .role = role};
   HP_RETURN_IF_ERROR(subject.reader.ForEachStep(
-      subject.rank, filter, [&](const Step& own, const std::vector<Record>& records) {
+      {&subject.rank, 1}, filter,
+      [&](const Attempt&, const Step& own, const std::vector<Record>& records) {
         for (const Record& record :
              std::span(records).first(std::min(kMostSightings, records.size()))) {
           json["at"].push_back(ToJson(subject.rank, own, record));
@@ -250,7 +253,7 @@ std::string ContentType(std::string_view name) {
 
 }  // namespace
 
-void AddPageRoutes(const std::filesystem::path& logdir, const std::optional<std::string>& address,
+void AddPageRoutes(const store::Location& location, const std::optional<std::string>& address,
                    http::Routes& routes) {
   for (const File& file : Files()) {
     routes.push_back({"GET", fmt::format("/{}", file.name == "index.html" ? "" : file.name),
@@ -259,24 +262,17 @@ void AddPageRoutes(const std::filesystem::path& logdir, const std::optional<std:
                       }});
   }
   routes.push_back({"GET", "/page/overview",
-                    [logdir, address](const Request&) { return Overview(logdir, address); }});
+                    [location, address](const Request&) { return Overview(location, address); }});
 
   const auto diagnoses = std::make_shared<Diagnoses>();
-  // A large run takes half a second to diagnose, which can pass while the browser opens.
-  const auto head_start = std::make_shared<std::jthread>([logdir, diagnoses] {
-    absl::StatusOr<store::Reader> reader = store::Reader::Open(logdir);
-    if (!reader.ok()) return;
-    const auto scope = reader->Consistently();
-    SubjectOf(Request(), *reader, *diagnoses).IgnoreError();
-  });
   const auto add = [&](const char* method, const std::string& name,
                        absl::StatusOr<Json> (*read)(const Request&, const Subject&)) {
     routes.push_back(
         {method, "/page/" + name,
-         [logdir, diagnoses, head_start, read](const Request& request) -> absl::StatusOr<Response> {
-           HP_ASSIGN_OR_RETURN(store::Reader reader, store::Reader::Open(logdir));
-           const auto scope = reader.Consistently();
-           HP_ASSIGN_OR_RETURN(const Subject subject, SubjectOf(request, reader, *diagnoses));
+         [location, diagnoses, read](const Request& request) -> absl::StatusOr<Response> {
+           HP_ASSIGN_OR_RETURN(const auto reader, store::OpenReader(location));
+           const auto scope = reader->Consistently();
+           HP_ASSIGN_OR_RETURN(const Subject subject, SubjectOf(request, *reader, *diagnoses));
            HP_ASSIGN_OR_RETURN(const Json json, read(request, subject));
            return http::JsonResponse(json);
          }});

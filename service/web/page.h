@@ -1,7 +1,6 @@
 // The page, and the routes from which it reads the store.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
 
@@ -10,7 +9,7 @@
 namespace healthpill::web {
 
 // `address` is where trainers connect, if they can.
-void AddPageRoutes(const std::filesystem::path& logdir, const std::optional<std::string>& address,
+void AddPageRoutes(const store::Location& location, const std::optional<std::string>& address,
                    http::Routes& routes);
 
 }  // namespace healthpill::web

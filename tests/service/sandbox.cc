@@ -4,14 +4,23 @@
 #include <spdlog/sinks/ostream_sink.h>
 #include <spdlog/spdlog.h>
 
+#include <csignal>
 #include <cstdlib>
+#include <thread>
 
 namespace healthpill {
+
+FullDisk::FullDisk() {
+  std::signal(SIGXFSZ, SIG_IGN);
+  getrlimit(RLIMIT_FSIZE, &usual_);
+  const rlimit full{0, usual_.rlim_max};
+  setrlimit(RLIMIT_FSIZE, &full);
+}
 
 Sandbox::Sandbox() : previous_logger_(spdlog::default_logger()) {
   std::string name = std::filesystem::temp_directory_path() / "healthpill-test-XXXXXX";
   root_ = mkdtemp(name.data());
-  logdir_ = root_ / "журнал ?#%20";
+  location_.logdir = root_ / "журнал ?#%20";
   spdlog::set_default_logger(std::make_shared<spdlog::logger>(
       "test", std::make_shared<spdlog::sinks::ostream_sink_mt>(log_)));
 }
@@ -21,18 +30,28 @@ Sandbox::~Sandbox() {
   std::filesystem::remove_all(root_);
 }
 
+std::unique_ptr<store::Writer> Sandbox::Writer(store::WriterOptions options) const {
+  options.commit_delay = std::chrono::milliseconds(5);
+  options.patience = std::chrono::milliseconds(20);
+  return store::Writer::Open(location_, std::move(options)).value();
+}
+
+void Sandbox::Settle(store::Writer& writer) {
+  writer.CommitAndWait();
+  while (writer.counts().unsent_bytes > 0)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
 std::vector<StoredRecord> Sandbox::Records(const store::RecordFilter& filter) const {
-  store::Reader reader = Reader();
-  const std::vector<store::StoredAttempt> attempts = reader.Attempts().value();
+  const auto reader = Reader();
   std::vector<StoredRecord> all;
-  for (const store::StoredAttempt& attempt : attempts) {
-    const auto collect = [&](const Step&, const std::vector<Record>& records) {
-      for (const Record& record : records) {
-        all.push_back({record, attempt.run, attempt.rank, attempt.number});
-      }
-    };
-    EXPECT_EQ(reader.ForEachStep(attempt, filter, collect), absl::OkStatus());
-  }
+  const auto collect = [&](const Attempt& attempt, const Step&,
+                           const std::vector<Record>& records) {
+    for (const Record& record : records) {
+      all.push_back({record, attempt.run, attempt.rank, attempt.number});
+    }
+  };
+  EXPECT_EQ(reader->ForEachStep(reader->Attempts().value(), filter, collect), absl::OkStatus());
   return all;
 }
 
@@ -46,11 +65,10 @@ std::vector<std::string> Sandbox::Keys() const {
 }
 
 std::vector<std::string> Sandbox::Rejects() const {
-  store::Reader reader = Reader();
-  const std::vector<store::StoredAttempt> attempts = reader.Attempts().value();
+  const auto reader = Reader();
+  const auto of_attempts = reader->Rejects(reader->Attempts().value()).value();
   std::vector<std::string> rejects;
-  for (const store::StoredAttempt& attempt : attempts) {
-    const std::vector<store::RejectGroup> groups = reader.Rejects(attempt).value();
+  for (const std::vector<store::RejectGroup>& groups : of_attempts) {
     for (const store::RejectGroup& group : groups) {
       rejects.push_back(group.first.tensor + ": " + group.first.reason);
     }

@@ -1,13 +1,15 @@
 // What a test of the service needs around it: a store's folder, and the log.
 #pragma once
 
+#include <sys/resource.h>
+
 #include <filesystem>
 #include <memory>
 #include <sstream>
 #include <string>
 #include <vector>
 
-#include "service/store/reader.h"
+#include "service/store/writer.h"
 
 namespace spdlog {
 class logger;  // NOLINT(readability-identifier-naming)
@@ -22,15 +24,33 @@ struct StoredRecord : Record {
   int64_t attempt;
 };
 
+// While it lives, no file of this process can grow.
+class FullDisk {
+ public:
+  FullDisk();
+  ~FullDisk() { setrlimit(RLIMIT_FSIZE, &usual_); }
+
+ private:
+  rlimit usual_{};
+};
+
 class Sandbox {
  public:
   Sandbox();
   ~Sandbox();
 
-  const std::filesystem::path& logdir() const { return logdir_; }
+  const store::Location& location() const { return location_; }
+  const std::filesystem::path& logdir() const { return location_.logdir; }
   std::string log() const { return log_.str(); }
 
-  store::Reader Reader() const { return store::Reader::Open(logdir_).value(); }
+  std::unique_ptr<store::Reader> Reader() const { return store::OpenReader(location_).value(); }
+
+  // One that is quick to commit, and to give up on a store that cannot write.
+  std::unique_ptr<store::Writer> Writer(store::WriterOptions options = {}) const;
+
+  // Waits until readers can see all that was written.
+  static void Settle(store::Writer& writer);
+
   std::vector<StoredRecord> Records(const store::RecordFilter& filter = {}) const;
 
   // "run/rank/attempt/step/order tensor" for each record.
@@ -41,7 +61,7 @@ class Sandbox {
 
  private:
   std::filesystem::path root_;
-  std::filesystem::path logdir_;
+  store::Location location_;
   std::ostringstream log_;
   std::shared_ptr<spdlog::logger> previous_logger_;
 };

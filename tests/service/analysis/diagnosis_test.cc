@@ -291,10 +291,11 @@ TEST_P(CauseTest, TheMonitorReportsOnceAndNamesTheCulpritWhoseStepCameLast) {
   std::vector<int64_t> culprits;
   std::promise<void> reported;
   {
-    Monitor monitor(story_.sandbox().Reader(), [&](const Diagnosis& diagnosis) {
+    Monitor monitor(story_.sandbox().location(), [&](const Diagnosis& diagnosis) {
       culprits.push_back(diagnosis.origin->attempt.rank);
       if (culprits.size() == 1) reported.set_value();
     });
+    story_.Tell(monitor);
     for (int step = 0; step < 6; ++step) {
       for (int rank = 0; rank < 2; ++rank) {
         story_.Step({{"y", {step >= 2 && rank == 1 ? kInf : 1}},

@@ -1,7 +1,6 @@
 #include "tests/service/analysis/story.h"
 
 #include <algorithm>
-#include <future>
 
 #include "kernels/reference.h"
 
@@ -25,7 +24,7 @@ void Story::Step(const std::vector<Seen>& tensors, int64_t rank) {
   if (!ranks_.contains(rank)) Restart(rank);
   Rank& state = ranks_[rank];
   if (graph_ && !std::exchange(state.has_graph, true)) writer_->Write(state.attempt, *graph_);
-  const int64_t step = state.iteration + 100 * rank;
+  const int64_t step = state.iteration + drift_ * rank;
   int64_t order = 0;
   for (const Seen& seen : tensors) {
     const Pill pill = ReferencePill(DType::kFloat64, std::as_bytes(std::span(seen.values)));
@@ -33,23 +32,25 @@ void Story::Step(const std::vector<Seen>& tensors, int64_t rank) {
                    Record{step, order++, step - 1000 * rank, "", seen.node + ":0", seen.role,
                           seen.dtype, Shape{std::ssize(seen.values)}, pill});
   }
-  writer_->Write(state.attempt, healthpill::Step{.number = step,
-                                                 .iteration = state.iteration,
-                                                 .graph = graph_ ? std::optional(0) : std::nullopt,
-                                                 .ended = true});
+  state.last_step = {.number = step,
+                     .iteration = state.iteration,
+                     .graph = graph_ ? std::optional(0) : std::nullopt,
+                     .ended = true};
+  writer_->Write(state.attempt, state.last_step);
   state.iteration += state.attempt->every;
 }
 
-void Story::Commit() {
-  const auto done = std::make_shared<std::promise<void>>();
-  writer_->Commit([done] { done->set_value(); });
-  done->get_future().wait();
+void Story::Skip(int64_t rank) {
+  ranks_[rank].last_step.skipped = true;
+  writer_->Write(ranks_[rank].attempt, ranks_[rank].last_step);
 }
+
+void Story::Commit() { Sandbox::Settle(*writer_); }
 
 Diagnosis Story::Diagnose(std::optional<int64_t> step) {
   Commit();
-  store::Reader reader = sandbox_.Reader();
-  return analysis::Diagnose(reader, reader.Attempts().value(), step).value();
+  const auto reader = sandbox_.Reader();
+  return analysis::Diagnose(*reader, reader->Attempts().value(), step).value();
 }
 
 std::string Story::Origin() {

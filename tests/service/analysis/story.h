@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "service/analysis/diagnosis.h"
-#include "service/store/writer.h"
+#include "service/analysis/monitor.h"
 #include "tests/service/sandbox.h"
 
 namespace healthpill::analysis {
@@ -43,6 +43,12 @@ class Story {
   // run backwards.
   void Step(const std::vector<Seen>& tensors, int64_t rank = 0);
 
+  // Call it before the first step, and commit the last while the monitor lives.
+  void Tell(Monitor& monitor) { after_commit_ = std::bind_front(&Monitor::Notice, &monitor); }
+
+  // Says of the rank's last step that its update was left out.
+  void Skip(int64_t rank = 0);
+
   void Commit();
   Diagnosis Diagnose(std::optional<int64_t> step = std::nullopt);
 
@@ -52,6 +58,9 @@ class Story {
   // "kind rank tensor" of each.
   std::vector<std::string> Warnings();
 
+  // Makes each step's number its iteration.
+  void KeepRanksInStep() { drift_ = 0; }
+
   const Sandbox& sandbox() const { return sandbox_; }
 
  private:
@@ -59,10 +68,14 @@ class Story {
     std::shared_ptr<const Attempt> attempt;
     int64_t iteration = 0;
     bool has_graph = false;
+    healthpill::Step last_step;
   };
 
   Sandbox sandbox_;
-  std::unique_ptr<store::Writer> writer_ = store::Writer::Open(sandbox_.logdir()).value();
+  std::function<void(std::span<const Item>)> after_commit_ = [](std::span<const Item>) {};
+  std::unique_ptr<store::Writer> writer_ = sandbox_.Writer(
+      {.after_commit = [this](std::span<const Item> items) { after_commit_(items); }});
+  int64_t drift_ = 100;
   std::optional<Graph> graph_;
   std::map<int64_t, Rank> ranks_;
 };

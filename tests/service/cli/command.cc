@@ -85,9 +85,8 @@ Outcome Command(const Sandbox& sandbox, std::vector<std::string> arguments) {
 }
 
 ServeOptions TestServer(const Sandbox& sandbox, Device device) {
-  return {.logdir = sandbox.logdir(),
+  return {.site = {.store = sandbox.location(), .port = 0},
           .debugger_port = 0,
-          .port = 0,
           .engine = {.device = device, .gpu_min_bytes = 0},
           .tfdbg = {.run = "r"}};
 }

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "service/cli/serve.h"
+#include "service/cli/service.h"
 #include "tests/service/sandbox.h"
 
 namespace healthpill::cli {

@@ -19,7 +19,7 @@ using testing::Not;
 class CommandsTest : public testing::Test {
  protected:
   CommandsTest() {
-    const auto writer = store::Writer::Open(sandbox_.logdir()).value();
+    const auto writer = sandbox_.Writer();
     const auto attempt = std::make_shared<Attempt>(Attempt{.run = "Exp", .rank = 2});
     writer->Write(attempt,
                   Record{5, 0, 1'500'000, "cpu", "=a,\"b\"\x1B[2J\xFFя:0", Role::kWeight,

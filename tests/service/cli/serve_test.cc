@@ -40,8 +40,8 @@ TEST_P(CaptureTest, GivesTheExpectedPills) {
 class ServeTest : public testing::Test {
  protected:
   Node StoredNode(const std::string& name) {
-    store::Reader reader = sandbox_.Reader();
-    const std::vector<Graph> graphs = reader.Graphs(reader.Attempts().value().at(0)).value();
+    const auto reader = sandbox_.Reader();
+    const std::vector<Graph> graphs = reader->Graphs(reader->Attempts().value().at(0), 0).value();
     const std::vector<Node>& nodes = graphs.at(0).nodes;
     const auto found = std::find_if(nodes.begin(), nodes.end(),
                                     [&](const Node& node) { return node.name == name; });
@@ -57,11 +57,11 @@ TEST_F(ServeTest, StoresEdgesTracebacksAndSourceButNoFedValues) {
   EXPECT_THAT(StoredNode("loss/Log"),
               FieldsAre("loss/Log", "Log", ElementsAre("output/Softmax:0"), true,
                         ElementsAre("0:DebugIdentity"), testing::IsEmpty()));
-  store::Reader reader = sandbox_.Reader();
-  const store::StoredAttempt attempt = reader.Attempts().value().at(0);
-  EXPECT_THAT(reader.Frames(attempt, "loss/Log").value(),
+  const auto reader = sandbox_.Reader();
+  const store::StoredAttempt attempt = reader->Attempts().value().at(0);
+  EXPECT_THAT(reader->Frames(attempt, "loss/Log").value(),
               Contains(FieldsAre("train.py", testing::Gt(0), "<module>")));
-  EXPECT_THAT(reader.Source(attempt, "train.py").value().value(), HasSubstr("\nSTEPS = 8\n"));
+  EXPECT_THAT(reader->Source(attempt, "train.py").value().value(), HasSubstr("\nSTEPS = 8\n"));
 
   service_.reset();
   std::ostringstream file;
@@ -126,7 +126,7 @@ TEST_F(ServeTest, APortInUseIsAnError) {
   options.debugger_port = std::stoi(address.substr(address.rfind(':') + 1));
   EXPECT_THAT(Service::Start(options).status().ToString(),
               HasSubstr("is in use; pick another with --debugger_port"));
-  std::swap(options.port, options.debugger_port);
+  std::swap(options.site.port, options.debugger_port);
   EXPECT_THAT(Service::Start(options).status().ToString(),
               HasSubstr("is in use; pick another with --port"));
   EXPECT_FALSE(std::filesystem::exists(other.logdir()));

@@ -3,9 +3,6 @@
 #include <gmock/gmock.h>
 #include <google/protobuf/text_format.h>
 #include <gtest/gtest.h>
-#include <sys/resource.h>
-
-#include <csignal>
 
 #include "kernels/reference.h"
 #include "tests/service/sandbox.h"
@@ -13,7 +10,6 @@
 namespace healthpill::native {
 namespace {
 
-using std::chrono_literals::operator""ms;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
@@ -41,9 +37,8 @@ class NativeStreamTest : public testing::Test {
 
   void Restart(const std::string& run = "") {
     writer_.reset();
-    writer_ =
-        store::Writer::Open(sandbox_.logdir(), {.commit_delay = 5ms, .patience = 20ms}).value();
-    register_.emplace(run, sandbox_.Reader().Attempts().value(), *writer_);
+    writer_ = sandbox_.Writer();
+    register_ = Register::Create(run, *writer_).value();
   }
 
   Stream Open() { return Stream({*engine_, *writer_, *register_, debugger_}); }
@@ -52,7 +47,7 @@ class NativeStreamTest : public testing::Test {
   Sandbox sandbox_;
   std::unique_ptr<store::Writer> writer_;
   std::unique_ptr<Engine> engine_ = Engine::Create({.device = Device::kCpu}).value();
-  std::optional<Register> register_;
+  std::unique_ptr<Register> register_;
   debugger::Debugger debugger_{{}};
 };
 
@@ -64,11 +59,11 @@ TEST_F(NativeStreamTest, ABatchIsStoredOnceHoweverOftenItIsSent) {
     ASSERT_EQ(acknowledgement.refusals_size(), 1);
     EXPECT_THAT(sandbox_.Keys(), ElementsAre("r/2/0/5/0 a", "r/2/0/5/2 a"));
   }
-  store::Reader reader = sandbox_.Reader();
-  const store::StoredAttempt attempt = reader.Attempts().value().at(0);
+  const auto reader = sandbox_.Reader();
+  const store::StoredAttempt attempt = reader->Attempts().value().at(0);
   EXPECT_EQ(attempt.drops.records, 9);
-  EXPECT_EQ(reader.Rejects(attempt).value().at(0).count, 1);
-  const store::StoredStep step = reader.Steps(attempt).value().at(0);
+  EXPECT_EQ(reader->Rejects({&attempt, 1}).value()[0].at(0).count, 1);
+  const store::StoredStep step = reader->Steps(attempt).value().at(0);
   EXPECT_EQ(step.records, 2);
   EXPECT_EQ(step.bad_records, 1);
 }
@@ -102,10 +97,10 @@ TEST_F(NativeStreamTest, OutcomesAreKeptApart) {
   Send(
       "trainer {} steps { number: 0 } steps { number: 1 outcome: OUTCOME_APPLIED }"
       "steps { number: 2 outcome: OUTCOME_SKIPPED } steps { number: 3 outcome: OUTCOME_PENDING }");
-  store::Reader reader = sandbox_.Reader();
+  const auto reader = sandbox_.Reader();
   std::vector<std::string> outcomes;
   const std::vector<store::StoredStep> steps =
-      reader.Steps(reader.Attempts().value().at(0)).value();
+      reader->Steps(reader->Attempts().value().at(0)).value();
   for (const Step& step : steps) {
     outcomes.emplace_back(!step.ended     ? "pending"
                           : !step.skipped ? "ended"
@@ -160,13 +155,10 @@ TEST_F(NativeStreamTest, AMalformedTensorCostsOnlyItself) {
 }
 
 TEST_F(NativeStreamTest, WhatCannotBeStoredIsNotAcknowledged) {
-  std::signal(SIGXFSZ, SIG_IGN);
-  rlimit usual{};
-  getrlimit(RLIMIT_FSIZE, &usual);
-  const rlimit full{0, usual.rlim_max};
-  setrlimit(RLIMIT_FSIZE, &full);
-  const absl::Status status = Open().Receive(Batch(kTwoTensors)).status();
-  setrlimit(RLIMIT_FSIZE, &usual);
+  const absl::Status status = [&] {
+    const FullDisk full_disk;
+    return Open().Receive(Batch(kTwoTensors)).status();
+  }();
   EXPECT_TRUE(absl::IsUnavailable(status)) << status;
 
   Send(kTwoTensors);

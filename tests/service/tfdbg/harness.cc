@@ -61,8 +61,8 @@ std::vector<std::string> GateChanges(const std::string& reply) {
 void StreamHarness::Restart(const Options& options) {
   roster_.reset();
   writer_.reset();
-  writer_ = store::Writer::Open(sandbox_.logdir()).value();
-  roster_ = Roster::Create(options, sandbox_.Reader(), *writer_).value();
+  writer_ = sandbox_.Writer();
+  roster_ = Roster::Create(options, *writer_).value();
 }
 
 std::optional<std::string> StreamHarness::Send(Stream& stream, const std::string& message) {

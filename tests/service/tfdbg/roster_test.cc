@@ -91,8 +91,8 @@ TEST_F(RosterTest, MalformedMetadataDoesNotSplitTheRun) {
 TEST_F(RosterTest, ASecondModelWithTheSameFetchesHasAGraphOfItsOwn) {
   Play({GraphMessages({{"a", "Log"}})[0], MetadataMessage(1, 0)});
   Play({GraphMessages({{"a", "Exp"}})[0], MetadataMessage(2, 0)});
-  store::Reader reader = sandbox_.Reader();
-  const std::vector<Graph> graphs = reader.Graphs(reader.Attempts().value().at(0)).value();
+  const auto reader = sandbox_.Reader();
+  const std::vector<Graph> graphs = reader->Graphs(reader->Attempts().value().at(0), 0).value();
   EXPECT_EQ(graphs.at(0).nodes.at(0).op, "Log");
   EXPECT_EQ(graphs.at(1).nodes.at(0).op, "Exp");
 }
@@ -108,7 +108,7 @@ TEST_F(RosterTest, OverlappingStreamsGetOneWarningAndNoFloodOfAttempts) {
   }
   EXPECT_THAT(sandbox_.log(), HasSubstr("--ranks"));
   EXPECT_EQ(sandbox_.log().find("--ranks"), sandbox_.log().rfind("--ranks"));
-  EXPECT_THAT(sandbox_.Reader().Attempts().value(), SizeIs(2));
+  EXPECT_THAT(sandbox_.Reader()->Attempts().value(), SizeIs(2));
 }
 
 TEST_F(RosterTest, ThreadsThatShareAStreamStayOneAttempt) {
@@ -146,10 +146,10 @@ TEST_F(RosterTest, SourceGoesToTheAttemptThatFollowsIt) {
   RunStep(5);
   roster_->Hold({"host"}, {SourceFile{"train.py", "new"}});
   RunStep(1);
-  store::Reader reader = sandbox_.Reader();
-  const std::vector<store::StoredAttempt> attempts = reader.Attempts().value();
-  EXPECT_EQ(reader.Source(attempts.at(0), "train.py").value(), std::nullopt);
-  EXPECT_EQ(reader.Source(attempts.at(1), "train.py").value(), "new");
+  const auto reader = sandbox_.Reader();
+  const std::vector<store::StoredAttempt> attempts = reader->Attempts().value();
+  EXPECT_EQ(reader->Source(attempts.at(0), "train.py").value(), std::nullopt);
+  EXPECT_EQ(reader->Source(attempts.at(1), "train.py").value(), "new");
 }
 
 TEST_F(RosterTest, RanksStreamAtOnce) {
@@ -162,7 +162,7 @@ TEST_F(RosterTest, RanksStreamAtOnce) {
     }
   }
   EXPECT_THAT(sandbox_.Records(), SizeIs(100));
-  EXPECT_THAT(sandbox_.Reader().Attempts().value(), SizeIs(4));
+  EXPECT_THAT(sandbox_.Reader()->Attempts().value(), SizeIs(4));
 }
 
 }  // namespace

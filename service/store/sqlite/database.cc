@@ -1,11 +1,24 @@
-#include "service/store/sqlite.h"
+#include "service/store/sqlite/database.h"
 
 #include <fmt/format.h>
 #include <sqlite3.h>
 
+#include <chrono>
 #include <limits>
+#include <thread>
 
-namespace healthpill::sqlite {
+namespace healthpill::store::sqlite {
+
+namespace {
+
+// SQLite's own handler sleeps for ever longer, and so misses the gaps that a busy writer leaves.
+int WaitForLock(void* /*context*/, int tries) {
+  constexpr int kMostTries = 4000;
+  std::this_thread::sleep_for(std::chrono::microseconds(500));
+  return tries < kMostTries ? 1 : 0;
+}
+
+}  // namespace
 
 bool Row::IsNull() const { return sqlite3_column_type(statement_, column_) == SQLITE_NULL; }
 
@@ -17,6 +30,11 @@ std::optional<int64_t> Row::OptionalInt() {
   return null ? std::nullopt : std::optional(value);
 }
 
+std::optional<bool> Row::OptionalFlag() {
+  const std::optional<int64_t> flag = OptionalInt();
+  return flag ? std::optional(*flag != 0) : std::nullopt;
+}
+
 double Row::Real() {
   const bool null = IsNull();
   const double value = sqlite3_column_double(statement_, column_++);
@@ -24,7 +42,7 @@ double Row::Real() {
 }
 
 std::string Row::Text() {
-  const auto* text = reinterpret_cast<const char*>(sqlite3_column_text(statement_, column_));
+  const auto* text = static_cast<const char*>(sqlite3_column_blob(statement_, column_));
   const int bytes = sqlite3_column_bytes(statement_, column_++);
   return text == nullptr ? std::string() : std::string(text, bytes);
 }
@@ -52,7 +70,7 @@ absl::StatusOr<Database> Database::Open(const std::filesystem::path& path, Acces
     return absl::UnavailableError(
         fmt::format("cannot open {:?}: {}", file, sqlite3_errmsg(connection)));
   }
-  sqlite3_busy_timeout(connection, 2000);
+  sqlite3_busy_handler(connection, WaitForLock, nullptr);
   // With the log's files left in place, a reader needs no right to write to the folder.
   int persist = 1;
   sqlite3_file_control(connection, "main", SQLITE_FCNTL_PERSIST_WAL, &persist);
@@ -90,15 +108,35 @@ void Database::Check(int result) {
                                       sqlite3_errmsg(connection_.get()))));
 }
 
-// Not through the database's own statements, which do nothing after an error.
-Database::ReadScope::ReadScope(Database& database) : connection_(database.connection_.get()) {
-  sqlite3_exec(connection_, "SAVEPOINT reading", nullptr, nullptr, nullptr);
+absl::Status Database::Transact(absl::FunctionRef<void()> work) {
+  Run("BEGIN IMMEDIATE");
+  work();
+  Run("COMMIT");
+  absl::Status status = TakeStatus();
+  if (!status.ok()) {
+    Run("ROLLBACK");
+    TakeStatus().IgnoreError();  // SQLite may have rolled back by itself.
+  }
+  return status;
 }
 
-Database::ReadScope::~ReadScope() {
-  sqlite3_exec(connection_, "RELEASE reading", nullptr, nullptr, nullptr);
+// Not through Run, which does nothing after an error.
+void Database::BeginReading() {
+  sqlite3_exec(connection_.get(), "SAVEPOINT reading", nullptr, nullptr, nullptr);
 }
 
+void Database::EndReading() {
+  sqlite3_exec(connection_.get(), "RELEASE reading", nullptr, nullptr, nullptr);
+}
+
+void Database::Checkpoint() {
+  RunScript("PRAGMA journal_size_limit = 0; PRAGMA wal_checkpoint(PASSIVE)");
+  TakeStatus().IgnoreError();  // The log is as safe a place.
+}
+
+void Binder::Bind(Blob blob) {
+  sqlite3_bind_blob64(statement_, ++index_, blob.bytes.data(), blob.bytes.size(), SQLITE_STATIC);
+}
 void Binder::Bind(std::string_view text) {
   sqlite3_bind_text64(statement_, ++index_, text.empty() ? "" : text.data(), text.size(),
                       SQLITE_STATIC, SQLITE_UTF8);
@@ -107,4 +145,4 @@ void Binder::Bind(int64_t value) { sqlite3_bind_int64(statement_, ++index_, valu
 void Binder::Bind(double value) { sqlite3_bind_double(statement_, ++index_, value); }
 void Binder::Bind(std::nullopt_t /*null*/) { sqlite3_bind_null(statement_, ++index_); }
 
-}  // namespace healthpill::sqlite
+}  // namespace healthpill::store::sqlite

@@ -11,13 +11,14 @@
 #include <unordered_map>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
 struct sqlite3;
 struct sqlite3_stmt;
 
-namespace healthpill::sqlite {
+namespace healthpill::store::sqlite {
 
 // The current row of a query. Columns are read from left to right.
 class Row {
@@ -26,6 +27,8 @@ class Row {
 
   int64_t Int();
   std::optional<int64_t> OptionalInt();
+  bool Flag() { return Int() != 0; }
+  std::optional<bool> OptionalFlag();
   double Real();  // SQLite keeps NaN as NULL, which this turns back.
   std::string Text();
   std::optional<std::string> OptionalText();
@@ -35,6 +38,11 @@ class Row {
 
   sqlite3_stmt* statement_;
   int column_ = 0;
+};
+
+// Bytes that are no text. Row::Text reads them.
+struct Blob {
+  std::string_view bytes;
 };
 
 // Sets a statement's parameters from left to right. Text is not copied.
@@ -49,6 +57,7 @@ class Binder {
 
  private:
   void Bind(std::string_view text);
+  void Bind(Blob blob);
   void Bind(int64_t value);
   void Bind(double value);
   void Bind(std::nullopt_t);
@@ -108,17 +117,15 @@ class Database {
     return value;
   }
 
-  // Makes the queries in its scope share one view of the file, and one lock. They may nest.
-  class ReadScope {
-   public:
-    explicit ReadScope(Database& database);
-    ~ReadScope();
-    ReadScope(const ReadScope&) = delete;
-    ReadScope& operator=(const ReadScope&) = delete;
+  // Runs `work` with the right to write: all of it or nothing.
+  absl::Status Transact(absl::FunctionRef<void()> work);
 
-   private:
-    sqlite3* connection_;
-  };
+  // The queries between these share one view of the file, and one lock. They may nest.
+  void BeginReading();
+  void EndReading();
+
+  // Moves what the log holds into the main file, as far as readers allow.
+  void Checkpoint();
 
   // By the last statement.
   int changed_rows() const;
@@ -148,4 +155,4 @@ class Database {
   absl::Status status_;
 };
 
-}  // namespace healthpill::sqlite
+}  // namespace healthpill::store::sqlite

@@ -1,28 +1,21 @@
-#include "service/store/inserter.h"
+#include "service/store/sqlite/inserter.h"
 
 #include <fmt/format.h>
-#include <sys/file.h>
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <chrono>
-#include <system_error>
 #include <tuple>
 
 #include "kernels/status_macros.h"
-#include "service/store/schema.h"
+#include "service/store/columns.h"
+#include "service/store/sqlite/reader.h"
+#include "service/store/sqlite/schema.h"
 
-namespace healthpill::store {
+namespace healthpill::store::sqlite {
 namespace {
 
 constexpr size_t kMostCachedTensors = size_t{1} << 18;
 constexpr size_t kRowsInAStatement = 32;
-constexpr size_t kMostPeaks = size_t{1} << 20;
-
-int64_t NowInMicroseconds() {
-  return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
-}
 
 std::string InsertRecordsSql(size_t rows) {
   const std::vector<std::string_view> values(rows,
@@ -31,7 +24,7 @@ std::string InsertRecordsSql(size_t rows) {
 }
 
 // `shape` holds the text of the record's shape until the statement has run.
-void BindRecord(sqlite::Binder& bind, int64_t attempt_id, int64_t tensor_id, const Record& record,
+void BindRecord(Binder& bind, int64_t attempt_id, int64_t tensor_id, const Record& record,
                 std::string& shape) {
   bind(attempt_id, record.step, tensor_id, record.order, record.wall_time_us);
   if (record.shape) shape = EncodeShape(*record.shape);
@@ -50,71 +43,52 @@ void BindRecord(sqlite::Binder& bind, int64_t attempt_id, int64_t tensor_id, con
 
 }  // namespace
 
-absl::StatusOr<Inserter> Inserter::Open(const std::filesystem::path& logdir) {
-  std::error_code error;
-  std::filesystem::create_directories(logdir, error);
-  Lock lock(std::fopen((logdir / kLockName).c_str(), "ae"), &std::fclose);
-  if (!lock) {
-    const std::string cause = error ? error.message() : std::generic_category().message(errno);
-    return absl::PermissionDeniedError(fmt::format(
-        "cannot write to {:?}: {}; pick another folder with --logdir", logdir.string(), cause));
-  }
-  if (flock(fileno(lock.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    return absl::AlreadyExistsError(fmt::format(
-        "another healthpill is writing to {:?}; stop it, or pick another folder with --logdir",
-        logdir.string()));
-  }
-  HP_ASSIGN_OR_RETURN(sqlite::Database database, OpenForWriting(logdir));
-  return Inserter(std::move(lock), std::move(database));
+absl::StatusOr<std::unique_ptr<Inserter>> Inserter::Open(const std::filesystem::path& file) {
+  HP_ASSIGN_OR_RETURN(Database database, OpenOrCreate(file));
+  return std::unique_ptr<Inserter>(new Inserter(file, std::move(database)));
 }
 
 absl::Status Inserter::Insert(std::span<const Item> items) {
-  attempt_ids_.clear();
+  return Transact([&](Database&) {
+    std::vector<RecordRow> rows;
+    for (const Item& item : items) {
+      const int64_t id = AttemptId(*item.attempt);
+      std::visit(
+          [&]<class Kind>(const Kind& entry) {
+            if constexpr (std::is_same_v<Kind, Record>) {
+              rows.push_back({id, TensorId(item.attempt->run, entry), &entry});
+            } else {
+              Add(id, entry);
+            }
+          },
+          item.entry);
+    }
+    AddRecords(std::move(rows));
+  });
+}
 
-  if (tensor_ids_.size() > kMostCachedTensors) tensor_ids_.clear();
-  if (peaks_.size() > kMostPeaks) peaks_.clear();
+absl::StatusOr<std::unique_ptr<Reader>> Inserter::OpenOwnReader() const {
+  return OpenReader(file_);
+}
 
-  database_.Run("BEGIN IMMEDIATE");
-  std::vector<RecordRow> rows;
-  for (const Item& item : items) {
-    const int64_t id = AttemptId(*item.attempt);
-    std::visit(
-        [&]<class Kind>(const Kind& entry) {
-          if constexpr (std::is_same_v<Kind, Record>) {
-            rows.push_back({id, TensorId(item.attempt->run, entry), &entry});
-          } else {
-            Add(id, entry);
-          }
-        },
-        item.entry);
-  }
-  AddRecords(std::move(rows));
-  database_.Run("COMMIT");
+void Inserter::Close() { database_.Checkpoint(); }
 
-  absl::Status status = database_.TakeStatus();
+absl::Status Inserter::Transact(absl::FunctionRef<void(Database&)> work) {
+  absl::Status status = database_.Transact([&] {
+    attempt_ids_.clear();
+    const int64_t version = database_.Int("PRAGMA data_version");
+    if (std::exchange(data_version_, version) != version ||
+        tensor_ids_.size() > kMostCachedTensors) {
+      tensor_ids_.clear();
+    }
+    work(database_);
+  });
   if (!status.ok()) {
-    // Ids may be given out again.
+    // Ids that were rolled back will be given out again.
     tensor_ids_.clear();
-    peaks_.clear();
-    database_.Run("ROLLBACK");
-    database_.TakeStatus().IgnoreError();  // SQLite may have rolled back by itself.
+    peaks_ = {};
   }
   return status;
-}
-
-absl::StatusOr<AttemptCounts> Inserter::CountAttempts() {
-  AttemptCounts counts;
-  database_.ForEach("SELECT run, rank, max(attempt) + 1 FROM attempts GROUP BY run, rank",
-                    [&](sqlite::Row row) {
-                      const AttemptCounts::key_type key{row.Text(), row.Int()};
-                      counts[key] = row.Int();
-                    });
-  return database_.Checked(std::move(counts));
-}
-
-void Inserter::Checkpoint() {
-  database_.RunScript("PRAGMA journal_size_limit = 0; PRAGMA wal_checkpoint(PASSIVE)");
-  database_.TakeStatus().IgnoreError();  // The log is as safe a place.
 }
 
 int64_t Inserter::AttemptId(const Attempt& attempt) {
@@ -173,7 +147,7 @@ void Inserter::AddRecordsOfOneStep(std::span<const RecordRow> rows) {
   size_t inserted = 0;
   for (std::span left = rows; !left.empty();) {
     const size_t count = left.size() >= kRowsInAStatement ? kRowsInAStatement : 1;
-    database_.RunWith((count == 1 ? kInsertOne : kInsertMany).c_str(), [&](sqlite::Binder bind) {
+    database_.RunWith((count == 1 ? kInsertOne : kInsertMany).c_str(), [&](Binder bind) {
       for (size_t i = 0; i < count; ++i) {
         BindRecord(bind, left[i].attempt_id, left[i].tensor_id, *left[i].record, shapes[i]);
       }
@@ -181,38 +155,48 @@ void Inserter::AddRecordsOfOneStep(std::span<const RecordRow> rows) {
     inserted += database_.changed_rows();
     left = left.subspan(count);
   }
-  for (const RecordRow& row : rows) NoteLeap(row);
 
   const int64_t attempt_id = rows[0].attempt_id;
   const int64_t step = rows[0].record->step;
-  database_.Run(
-      "INSERT INTO steps (attempt_id, step, iteration, records, bad_records) VALUES (?1, ?2, ?2, "
-      "?3, ?4) "
-      "ON CONFLICT DO UPDATE SET records = records + ?3, bad_records = bad_records + ?4",
-      attempt_id, step, inserted, std::ranges::count_if(rows, [](const RecordRow& row) {
-        return HasNonFinite(row.record->summary);
-      }));
-  if (inserted == rows.size()) return;
+  StepCounts counts;
+  for (const RecordRow& row : rows) {
+    counts.Add(*row.record);
+    if (const std::optional<double> peak = peaks_.Note(attempt_id, row.tensor_id, *row.record)) {
+      database_.Run("INSERT OR IGNORE INTO leaps VALUES (?, ?, ?, ?, ?)", attempt_id, step,
+                    row.tensor_id, row.record->order, *peak);
+    }
+  }
+  counts.records = static_cast<int64_t>(inserted);
+  Add(attempt_id, step, counts);
   // Some had been sent before, and we cannot tell which.
-  database_.Run(
-      "UPDATE steps SET bad_records = (SELECT count(*) FROM records WHERE attempt_id = ?1 AND step "
-      "= ?2 "
-      "AND (nan > 0 OR neg_inf > 0 OR pos_inf > 0)) WHERE attempt_id = ?1 AND step = ?2",
-      attempt_id, step);
+  if (inserted < rows.size()) Recount(attempt_id, step);
 }
 
-// Finding these afterwards would mean reading every record.
-void Inserter::NoteLeap(const RecordRow& row) {
-  const Record& record = *row.record;
-  const double magnitude = Magnitude(record.summary);
-  if (magnitude == 0 || !record.dtype || !IsFloating(*record.dtype)) return;
-  Peak& peak = peaks_[{row.attempt_id, row.tensor_id}];
-  if (peak.steps >= kStepsBeforeALeap && magnitude >= kLeapFactor * peak.magnitude) {
-    database_.Run("INSERT OR IGNORE INTO leaps VALUES (?, ?, ?, ?)", row.attempt_id, record.step,
-                  row.tensor_id, peak.magnitude);
-  }
-  peak = {std::max(peak.magnitude, magnitude), record.step,
-          peak.steps + (peak.steps == 0 || peak.step != record.step ? 1 : 0)};
+void Inserter::Recount(int64_t attempt_id, int64_t step) {
+  static const std::string kSql = fmt::format(
+      "SELECT name, role, {} FROM records INDEXED BY bad_records CROSS JOIN tensors ON id = "
+      "tensor_id "
+      "WHERE attempt_id = ? AND step = ? AND {}",
+      kKindsSql, kIsBadSql);
+  StepCounts counts;
+  database_.ForEach(
+      kSql.c_str(),
+      [&](Row row) {
+        const Record tensor{.tensor = row.Text(),
+                            .role = ParseRole(row.Text()).value_or(Role::kOther)};
+        counts.AddBad(tensor, static_cast<Kinds>(row.Int()));
+      },
+      attempt_id, step);
+  database_.Run("UPDATE steps SET bad_records = ?, pattern = ? WHERE attempt_id = ? AND step = ?",
+                counts.bad_records, counts.pattern, attempt_id, step);
+}
+
+void Inserter::Add(int64_t attempt_id, int64_t step, const StepCounts& more) {
+  database_.Run(
+      "INSERT INTO steps (attempt_id, step, iteration, records, bad_records, pattern) "
+      "VALUES (?1, ?2, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE "
+      "SET records = records + ?3, bad_records = bad_records + ?4, pattern = (pattern + ?5) & ?6",
+      attempt_id, step, more.records, more.bad_records, more.pattern, StepCounts::kPatternBits);
 }
 
 void Inserter::Add(int64_t attempt_id, const Step& step) {
@@ -257,4 +241,12 @@ void Inserter::Add(int64_t attempt_id, const Drops& drops) {
       drops.steps, drops.records, attempt_id);
 }
 
-}  // namespace healthpill::store
+void Inserter::Add(int64_t attempt_id, const Gap& gap) {
+  database_.Run(
+      "UPDATE attempts SET gap_records = gap_records + ?1, "
+      "gap_first_step = min(ifnull(gap_first_step, ?2), ?2), "
+      "gap_last_step = max(ifnull(gap_last_step, ?3), ?3), gap_cause = ?4 WHERE id = ?5",
+      gap.records, gap.first_step, gap.last_step, gap.cause, attempt_id);
+}
+
+}  // namespace healthpill::store::sqlite

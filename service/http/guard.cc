@@ -1,0 +1,51 @@
+#include "service/http/guard.h"
+
+#include <fmt/format.h>
+#include <re2/re2.h>
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "service/access/networks.h"
+
+namespace healthpill::http {
+
+absl::Status Guard::Check(const Credentials& credentials) const {
+  const auto is_listed = [&](const std::string& url) {
+    return std::ranges::count(hosts, HostIn(url)) > 0;
+  };
+  // A site can point its own name at loopback, and so read our answers. It cannot know the token.
+  const std::string host = HostIn(credentials.host);
+  if (!token.is_required() && !credentials.host.empty() && host != "localhost" &&
+      !access::IsLoopback(host) && !is_listed(credentials.host)) {
+    return absl::PermissionDeniedError(fmt::format(
+        "this server does not go by the name {:?}; behind a proxy, give that to --allow_host",
+        credentials.host));
+  }
+  if (!token.AdmitsBearer(credentials.authorization) && !token.Admits(credentials.token)) {
+    return absl::UnauthenticatedError(
+        "the token is missing or wrong; add ?token=TOKEN to the address, set HEALTHPILL_TOKEN, or "
+        "send `Authorization: Bearer TOKEN`");
+  }
+  // A page elsewhere cannot make a browser lie in these. The first comes only over TLS or loopback.
+  const bool is_own =
+      !credentials.fetch_site.empty()
+          ? credentials.fetch_site == "same-origin"
+          : credentials.origin.empty() || is_listed(credentials.origin) ||
+                absl::EndsWithIgnoreCase(credentials.origin, "://" + credentials.host);
+  if (credentials.writes && !is_own) {
+    return absl::PermissionDeniedError("another site may not post here");
+  }
+  return absl::OkStatus();
+}
+
+std::string HostIn(const std::string& url) {
+  static const LazyRE2 kUrl = {
+      R"(\s*(?:\w+://)?(?:\[([^\]]*)\]|([^:/\s]*?)\.?)(?::\d*)?(?:/.*)?\s*)"};
+  std::string ipv6;
+  std::string name;
+  return absl::AsciiStrToLower(RE2::FullMatch(url, *kUrl, &ipv6, &name) ? ipv6 + name : url);
+}
+
+}  // namespace healthpill::http

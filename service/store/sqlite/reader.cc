@@ -1,0 +1,324 @@
+#include "service/store/sqlite/reader.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "kernels/status_macros.h"
+#include "service/store/columns.h"
+#include "service/store/fingerprint.h"
+#include "service/store/sqlite/schema.h"
+
+namespace healthpill::store::sqlite {
+namespace {
+
+// Reading this many records takes as long as a seek.
+constexpr int64_t kSeekCost = 8;
+
+// Only the counts tell what is known: NULL in a REAL column means NaN.
+Summary ReadSummary(Row& row) {
+  const std::optional<int64_t> nan = row.OptionalInt();
+  const std::optional<int64_t> count = row.OptionalInt();
+  if (!nan) return {};
+  if (!count) return NanCount{static_cast<uint64_t>(*nan)};
+  Pill pill{.count = static_cast<uint64_t>(*count), .nan = static_cast<uint64_t>(*nan)};
+  for (uint64_t* field :
+       {&pill.neg_inf, &pill.negative, &pill.zero, &pill.positive, &pill.pos_inf}) {
+    *field = row.Int();
+  }
+  for (double* field : {&pill.min, &pill.max, &pill.mean, &pill.variance}) *field = row.Real();
+  return pill;
+}
+
+std::vector<Interval> RangesThatCover(const TensorIds& ids) {
+  if (!ids) return {{}};
+  std::vector<Interval> ranges;
+  for (const int64_t id : *ids) {
+    if (id < 0) continue;
+    if (ranges.empty() || id - ranges.back().last > kSeekCost) ranges.push_back({id, id});
+    ranges.back().last = id;
+  }
+  return ranges;
+}
+
+void AddToDigest(const StoredStep& step, const Excuses& excuses, Digest& digest) {
+  if (digest.steps++ == 0) digest.numbers.first = step.number;
+  digest.numbers.last = step.number;
+  digest.records += step.records;
+  if (step.bad_records > 0) {
+    if (digest.bad_records == 0) digest.bad_numbers.first = step.number;
+    digest.bad_numbers.last = step.number;
+    digest.bad_records += step.bad_records;
+    digest.worst_share = std::max(digest.worst_share, static_cast<double>(step.bad_records) /
+                                                          static_cast<double>(step.records));
+  }
+  const bool skipped = step.skipped.value_or(false);
+  digest.skipped |= skipped;
+
+  int64_t pattern = step.pattern;
+  if (skipped && step.iteration < excuses.skips_before)
+    pattern &= StepCounts::kBitsWithoutGradients;
+  if (step.iteration > excuses.all_after ||
+      std::ranges::count(excuses.harmless_patterns, step.pattern) > 0) {
+    pattern = 0;
+  }
+  digest.story +=
+      Fingerprint(step.number, step.iteration, step.graph.value_or(-1), step.ended,
+                  step.skipped.has_value(), skipped, step.filtered, step.records, pattern);
+}
+
+class SqliteReader final : public Reader {
+ public:
+  explicit SqliteReader(Database database) : database_(std::move(database)) {}
+
+  absl::StatusOr<std::vector<StoredAttempt>> AttemptsOf(
+      const std::optional<std::string>& run) override {
+    static const std::string kAll =
+        fmt::format("SELECT {} FROM attempts ORDER BY run, rank, attempt", kAttemptColumns);
+    static const std::string kOfRun = fmt::format(
+        "SELECT {} FROM attempts WHERE run = ? ORDER BY rank, attempt", kAttemptColumns);
+    std::vector<StoredAttempt> attempts;
+    const auto add = [&](Row row) { attempts.push_back(ReadAttempt(row)); };
+    run ? database_.ForEach(kOfRun.c_str(), add, *run) : database_.ForEach(kAll.c_str(), add);
+    return database_.Checked(std::move(attempts));
+  }
+
+  Lists<StoredStep> StepsOfEach(AttemptSpan attempts, Interval numbers) override {
+    return Collect<StoredStep>(attempts, [&](const StoredAttempt& attempt, auto& steps) {
+      ForEachStepRow(attempt, numbers, [&](Row row) { steps.push_back(ReadStep(row)); });
+    });
+  }
+
+  Lists<Digest> Digests(AttemptSpan attempts, const DigestQuery& query) override {
+    return Collect<Digest>(attempts, [&](const StoredAttempt& attempt, auto& digests) {
+      ForEachStepRow(attempt, query.steps, [&](Row row) {
+        const StoredStep step = ReadStep(row);
+        const uint64_t part =
+            (static_cast<uint64_t>(step.number) - query.steps.first) / query.part_width;
+        if (digests.empty() || digests.back().part != part) digests.push_back({.part = part});
+        AddToDigest(step, query.excuses, digests.back());
+      });
+    });
+  }
+
+  Lists<Record> RecordsOfEach(std::span<const StepKey> steps, const TensorIds& tensors,
+                              bool only_bad) override {
+    const std::vector<Interval> ranges = RangesThatCover(tensors);
+    return Collect<Record>(steps, [&](const StepKey& key, std::vector<Record>& records) {
+      ForEachRecordRow(
+          "SELECT tensor_id, \"order\", wall_time_us, shape, nan, count, neg_inf, negative, zero, "
+          "positive, pos_inf, min, max, mean, variance "
+          "FROM records WHERE attempt_id = ? AND step = ? AND tensor_id BETWEEN ? AND ?",
+          key, tensors, ranges, [&](int64_t id, Row row) {
+            records.push_back(ReadRecord(key, id, row));
+            if (only_bad && !HasNonFinite(records.back().summary)) records.pop_back();
+          });
+      std::ranges::sort(records, {}, &Record::order);
+    });
+  }
+
+  Lists<Glance> Glances(std::span<const StepKey> steps, const TensorIds& tensors) override {
+    const std::vector<Interval> ranges = RangesThatCover(tensors);
+    return Collect<Glance>(steps, [&](const StepKey& key, std::vector<Glance>& glances) {
+      ForEachRecordRow(
+          "SELECT tensor_id, \"order\", max(-min, max) FROM records "
+          "WHERE attempt_id = ? AND step = ? AND tensor_id BETWEEN ? AND ?",
+          key, tensors, ranges, [&](int64_t id, Row row) {
+            Glance& glance = glances.emplace_back(Glance{id, row.Int()});
+            const double magnitude = row.Real();
+            if (std::isfinite(magnitude)) glance.magnitude = std::abs(magnitude);
+          });
+    });
+  }
+
+  Lists<BadRecord> BadRecordsOfEach(std::span<const StepKey> steps,
+                                    const TensorIds& tensors) override {
+    static const std::string kSql = fmt::format(
+        "SELECT tensor_id, {} FROM records INDEXED BY bad_records "
+        "WHERE attempt_id = ? AND step = ? AND tensor_id BETWEEN ? AND ? AND {}",
+        kKindsSql, kIsBadSql);
+    const std::vector<Interval> ranges = RangesThatCover(tensors);
+    return Collect<BadRecord>(steps, [&](const StepKey& key, std::vector<BadRecord>& records) {
+      ForEachRecordRow(kSql.c_str(), key, tensors, ranges, [&](int64_t id, Row row) {
+        records.push_back({id, &TensorById(key.attempt->run, id), static_cast<Kinds>(row.Int())});
+      });
+    });
+  }
+
+  Lists<Leap> Leaps(AttemptSpan attempts) override {
+    return Collect<Leap>(attempts, [&](const StoredAttempt& attempt, std::vector<Leap>& leaps) {
+      database_.ForEach(
+          "SELECT earlier_peak, step, tensor_id, \"order\", wall_time_us, shape, nan, count, "
+          "neg_inf, negative, zero, positive, pos_inf, min, max, mean, variance "
+          "FROM leaps CROSS JOIN records USING (attempt_id, step, tensor_id, \"order\") "
+          "WHERE attempt_id = ? ORDER BY step, \"order\"",
+          [&](Row row) {
+            const double earlier_peak = row.Real();
+            const StepKey key{&attempt, row.Int()};
+            const int64_t id = row.Int();
+            leaps.push_back({ReadRecord(key, id, row), earlier_peak});
+          },
+          attempt.id);
+    });
+  }
+
+  absl::StatusOr<std::vector<int64_t>> StepsWithLeaps(const StoredAttempt& attempt) override {
+    std::vector<int64_t> steps;
+    database_.ForEach(
+        "SELECT DISTINCT step FROM leaps WHERE attempt_id = ? ORDER BY step",
+        [&](Row row) { steps.push_back(row.Int()); }, attempt.id);
+    return database_.Checked(std::move(steps));
+  }
+
+  absl::StatusOr<const Tensors*> TensorsOf(const std::string& run) override {
+    database_.ForEach(
+        "SELECT id FROM tensors WHERE run = ?", [&](Row row) { TensorById(run, row.Int()); }, run);
+    return database_.Checked<const Tensors*>(&tensors_[run]);
+  }
+
+  absl::StatusOr<std::vector<Graph>> Graphs(const StoredAttempt& attempt, int64_t first) override {
+    std::vector<Graph> graphs;
+    database_.ForEach(
+        "SELECT graph, signature, is_outline FROM graphs WHERE attempt_id = ? AND graph >= ? "
+        "ORDER BY graph",
+        [&](Row row) { graphs.push_back({row.Int(), row.Text(), {}, row.Flag()}); }, attempt.id,
+        first);
+    for (Graph& graph : graphs) {
+      database_.ForEach(
+          "SELECT name, op, inputs, watched, gates, through FROM nodes "
+          "WHERE attempt_id = ? AND graph = ? ORDER BY name",
+          [&](Row row) {
+            graph.nodes.push_back({row.Text(), row.Text(), DecodeNames(row.Text()), row.Flag(),
+                                   DecodeNames(row.Text()), DecodeNames(row.Text())});
+          },
+          attempt.id, graph.number);
+    }
+    return database_.Checked(std::move(graphs));
+  }
+
+  absl::StatusOr<std::vector<Frame>> Frames(const StoredAttempt& attempt,
+                                            const std::string& node) override {
+    std::vector<Frame> frames;
+    database_.ForEach(
+        "SELECT frames FROM tracebacks WHERE attempt_id = ? AND node = ?",
+        [&](Row row) { frames = DecodeFrames(row.Text()); }, attempt.id, node);
+    return database_.Checked(std::move(frames));
+  }
+
+  absl::StatusOr<std::optional<std::string>> Source(const StoredAttempt& attempt,
+                                                    const std::string& path) override {
+    std::optional<std::string> text;
+    database_.ForEach(
+        "SELECT text FROM sources WHERE attempt_id = ? AND path = ?",
+        [&](Row row) { text = row.Text(); }, attempt.id, path);
+    return database_.Checked(std::move(text));
+  }
+
+  Lists<RejectGroup> Rejects(AttemptSpan attempts) override {
+    return Collect<RejectGroup>(attempts, [&](const StoredAttempt& attempt, auto& groups) {
+      database_.ForEach(
+          "SELECT min(step), tensor, reason, count(*) FROM rejects WHERE attempt_id = ? "
+          "GROUP BY tensor, reason ORDER BY min(rowid)",
+          [&](Row row) {
+            groups.push_back({{row.OptionalInt(), row.Text(), row.Text()}, row.Int()});
+          },
+          attempt.id);
+    });
+  }
+
+ private:
+  void BeginView() override { database_.BeginReading(); }
+  void EndView() override { database_.EndReading(); }
+
+  // Has `fill` fill a list for each key.
+  template <class T, class Key, class Fill>
+  Lists<T> Collect(std::span<const Key> keys, Fill fill) {
+    const auto scope = Consistently();
+    std::vector<std::vector<T>> lists(keys.size());
+    for (size_t i = 0; i < keys.size(); ++i) fill(keys[i], lists[i]);
+    return database_.Checked(std::move(lists));
+  }
+
+  template <class Visitor>
+  void ForEachStepRow(const StoredAttempt& attempt, Interval numbers, Visitor visit) {
+    static const std::string kSql = fmt::format(
+        "SELECT {} FROM steps WHERE attempt_id = ? AND step BETWEEN ? AND ? ORDER BY step",
+        kStepColumns);
+    database_.ForEach(kSql.c_str(), visit, attempt.id, numbers.first, numbers.last);
+  }
+
+  // `sql` selects the tensor's id first, and takes an attempt, a step and a range of ids.
+  template <class Visitor>
+  void ForEachRecordRow(const char* sql, const StepKey& key, const TensorIds& tensors,
+                        const std::vector<Interval>& ranges, Visitor visit) {
+    for (const Interval& range : ranges) {
+      database_.ForEach(
+          sql,
+          [&](Row row) {
+            const int64_t id = row.Int();
+            if (!tensors || std::ranges::binary_search(*tensors, id)) visit(id, row);
+          },
+          key.attempt->id, key.step, range.first, range.last);
+    }
+  }
+
+  Record ReadRecord(const StepKey& key, int64_t tensor_id, Row& row) {
+    Record record = TensorById(key.attempt->run, tensor_id);
+    record.step = key.step;
+    record.order = row.Int();
+    record.wall_time_us = row.Int();
+    if (const auto shape = row.OptionalText()) record.shape = DecodeShape(*shape);
+    record.summary = ReadSummary(row);
+    return record;
+  }
+
+  const Record& TensorById(const std::string& run, int64_t id) {
+    const auto [entry, is_new] = tensors_[run].try_emplace(id);
+    Record& tensor = entry->second;
+    if (is_new) {
+      database_.ForEach(
+          "SELECT name, device, role, dtype, shard FROM tensors WHERE id = ?",
+          [&](Row row) {
+            tensor.tensor = row.Text();
+            tensor.device = row.Text();
+            tensor.role = ParseRole(row.Text()).value_or(Role::kOther);
+            tensor.dtype = ParseDType(row.Text());
+            tensor.shard = DecodeShard(row.Text());
+          },
+          id);
+    }
+    return tensor;
+  }
+
+  Database database_;
+  std::map<std::string, Tensors> tensors_;  // A cache, by run.
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Reader>> OpenReader(const std::filesystem::path& file) {
+  HP_ASSIGN_OR_RETURN(Database database, OpenExisting(file, Database::Access::kRead));
+  return std::make_unique<SqliteReader>(std::move(database));
+}
+
+StoredAttempt ReadAttempt(Row row) {
+  return {{row.Text(), row.Int(), row.Int(), row.Text(), row.Flag(), row.Int(), row.Text(),
+           row.Flag(), row.Int()},
+          row.Int(),
+          row.Int(),
+          row.Int(),
+          {row.Int(), row.Int()},
+          {row.Int(), row.Int(), row.Int(), row.Text()},
+          row.Int(),
+          row.Int()};
+}
+
+StoredStep ReadStep(Row row) {
+  return {{row.Int(), row.Int(), row.OptionalInt(), row.OptionalInt(), row.Flag(),
+           row.OptionalFlag(), row.Flag()},
+          {row.Int(), row.Int(), row.Int()}};
+}
+
+}  // namespace healthpill::store::sqlite
