@@ -11,9 +11,9 @@ HEALTHPILL = os.environ.get("HEALTHPILL") or Path(__file__).parents[2] / "build/
 
 
 class Server:
-    """A real `healthpill serve` process on loopback."""
+    """A real `healthpill serve` process on loopback. Other keyword arguments go to Popen."""
 
-    def __init__(self, logdir, flags=(), port=0, port_flag="--debugger_port"):
+    def __init__(self, logdir, flags=(), port=0, port_flag="--debugger_port", **popen):
         self.logdir = logdir
         self._log = logdir.parent / "server.log"
         ports = ["--port", "0", port_flag, str(port)]
@@ -23,6 +23,7 @@ class Server:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
+                **popen,
             )
         self.banner = ""
         while "healthpill pills" not in self.banner:
@@ -31,7 +32,10 @@ class Server:
             self.banner += line
         self.addresses = re.findall(r"grpc://(\S+)", self.banner)
         self.address = self.addresses[0]
-        self.url = re.search(r"(http://\S+)/\n", self.banner)[1]
+        tls = re.search(r"grpcs://\S+", self.banner)
+        self.tls_address = tls and tls[0]
+        page = re.search(r"(https?://\S+)/(?:\?token=(\S+))?\n", self.banner)
+        self.url, self.made_up_token = page.groups()
         self.port = int(self.address.rpartition(":")[2])
 
     def log(self):
@@ -71,8 +75,8 @@ def serve(tmp_path):
     """Starts servers, all on one store."""
     servers = []
 
-    def start(*flags, **port):
-        servers.append(Server(tmp_path / "logs", flags, **port))
+    def start(*flags, **options):
+        servers.append(Server(tmp_path / "logs", flags, **options))
         return servers[-1]
 
     yield start
