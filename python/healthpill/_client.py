@@ -33,6 +33,7 @@ class Client:
 
     Args:
         address: The server's, by default $HEALTHPILL_ADDRESS or else localhost:6064.
+            With grpcs:// in front, it has TLS.
         run: The run's name, by default $HEALTHPILL_RUN or else one that the job's ranks share.
         rank: By default from torch.distributed, torchrun, SLURM or MPI, or else 0.
         every: Only each Nth step is watched.

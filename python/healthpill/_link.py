@@ -3,15 +3,18 @@
 import logging
 import os
 import queue
+import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from healthpill import _wire
 from healthpill._outbox import CAPACITY, Outbox
 from healthpill._records import Node, Part
-from healthpill._settings import Settings
+from healthpill._settings import TLS_SCHEME, Settings
 
 # gRPC's fork handlers print a line for each of a DataLoader's workers, and start threads in them
 # for a connection that they never use. It reads this setting once, when it starts.
@@ -29,6 +32,10 @@ _log = logging.getLogger("healthpill")
 _BATCH_SIZE = CAPACITY // 8
 _PAUSE = 0.1  # Seconds between batches, unless there is reason to hurry.
 _RETRY_PAUSE = 0.25
+_TLS_RETRY_PAUSE = 2.0  # Each try parses all the authorities.
+_HANDSHAKE_SECONDS = 20
+# For a Python whose OpenSSL was built for another system.
+_SYSTEM_CA_FILES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # A cluster's proxy is for the internet.
     ("grpc.keepalive_time_ms", 30_000),  # A server's machine may vanish without a word.
@@ -126,17 +133,18 @@ class Link:
             )
 
     def _run(self) -> None:
+        pause = _TLS_RETRY_PAUSE if self._settings.address.startswith(TLS_SCHEME) else _RETRY_PAUSE
         while not self._stopped.is_set():
             requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
             try:
-                with grpc.insecure_channel(self._settings.address, _CHANNEL_OPTIONS) as channel:
+                with _open_channel(self._settings) as channel:
                     self._converse(channel, requests)
             except Exception as error:  # Nobody else would send, or say why not.
                 if not self._stopped.is_set():
                     self._warn(_trouble(error))
             finally:
                 requests.put(None)
-            self._stopped.wait(_RETRY_PAUSE)
+            self._stopped.wait(pause)
 
     def _converse(self, channel: Any, requests: "queue.SimpleQueue[bytes | None]") -> None:
         """One batch at a time. The server may be new, so it is told all nodes afresh."""
@@ -173,7 +181,57 @@ class Link:
                 self._hurry.wait(_PAUSE)
 
 
+class _TlsError(Exception):
+    """Its text follows the server's address in a warning."""
+
+
+def _open_channel(settings: Settings) -> Any:
+    target = settings.address.removeprefix(TLS_SCHEME)
+    if target == settings.address:
+        return grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+    authorities = _checked_authorities(target, settings.ca_file or _system_ca_file())
+    return grpc.secure_channel(target, grpc.ssl_channel_credentials(authorities), _CHANNEL_OPTIONS)
+
+
+def _system_ca_file() -> str:
+    """Left to itself, gRPC would trust a list of its own."""
+    for file in (ssl.get_default_verify_paths().cafile, *_SYSTEM_CA_FILES):
+        if file and os.path.isfile(file):
+            return file
+    raise _TlsError("cannot be checked, as the system lists no authorities; set HEALTHPILL_CA_FILE")
+
+
+def _checked_authorities(target: str, file: str) -> bytes:
+    """Tries a handshake, since gRPC would print a line of its own for each one that fails."""
+    host, _, port = target.rpartition(":")
+    host = host.strip("[]")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.set_alpn_protocols(["h2"])
+    try:
+        context.load_verify_locations(file)
+        authorities = Path(file).read_bytes()
+    except OSError as error:
+        why = "it is no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise _TlsError(f"cannot be checked by {file!r} ({why}); set HEALTHPILL_CA_FILE") from None
+    try:
+        with socket.create_connection((host, int(port)), _HANDSHAKE_SECONDS) as connection:
+            context.wrap_socket(connection, server_hostname=host).close()
+    except ssl.SSLCertVerificationError as error:
+        raise _TlsError(
+            f"has a certificate that is not trusted ({error.verify_message}); it must be for "
+            f"{host}, from an authority in {file!r} or another HEALTHPILL_CA_FILE"
+        ) from None
+    except ssl.SSLError as error:
+        raise _TlsError(f"does not speak TLS ({error.reason}); give its --tls_port") from None
+    except OSError as error:
+        raise _TlsError(f"is not available ({error})") from None
+    return authorities
+
+
 def _trouble(error: Any) -> str:
+    if isinstance(error, _TlsError):
+        return str(error)
     if isinstance(error, StopIteration):
         return "ended the stream"
     if not isinstance(error, grpc.RpcError):

@@ -7,19 +7,22 @@ import re
 import socket
 import sys
 import urllib.parse
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 DEFAULT_PORT = 6064
+DEFAULT_TLS_PORT = 6062
+TLS_SCHEME = "grpcs://"
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
 @dataclass(frozen=True)
 class Settings:
-    address: str
+    address: str  # HOST:PORT, after TLS_SCHEME if it has TLS.
     run: str
     fallback_run: str
     rank: int
-    token: str
+    token: str = field(repr=False)
+    ca_file: str
     disabled: bool
     every: int
     send_every: int
@@ -46,6 +49,7 @@ def resolve(
         fallback_run=_job_name(),
         rank=_at_least(0, "rank", _rank() if rank is None else rank),
         token="" if disabled else _token(),
+        ca_file=os.path.expanduser(_variable("HEALTHPILL_CA_FILE")),
         disabled=disabled,
         every=_at_least(1, "every", every),
         send_every=_at_least(1, "send_every", send_every),
@@ -58,7 +62,7 @@ def _variable(name: str) -> str:
 
 
 def _token() -> str:
-    token = _variable("HEALTHPILL_TOKEN")
+    token = _variable("HEALTHPILL_TOKEN").removeprefix("\N{BYTE ORDER MARK}").strip()
     if not (token.isascii() and token.isprintable()):
         raise ValueError("HEALTHPILL_TOKEN may hold only printable ASCII, which is all gRPC sends")
     return token
@@ -76,12 +80,18 @@ def _clean_address(typed: str) -> str:
         text = f":{int(text)}"
     try:
         url = urllib.parse.urlsplit(text if "://" in text else f"grpc://{text}")
-        host, port = url.hostname or "localhost", url.port or DEFAULT_PORT
+        host, port = url.hostname or "localhost", url.port
     except ValueError:
         raise ValueError(f"the address {typed!r} is not HOST:PORT or [IPV6]:PORT") from None
-    if url.scheme not in ("grpc", "http") or url.path.strip("/") or re.search(r"\s", host):
+    has_tls = url.scheme in ("grpcs", "https")
+    is_known = has_tls or url.scheme in ("grpc", "http")
+    if not is_known or url.path.strip("/") or re.search(r"\s", host):
         raise ValueError(f"the address {typed!r} is not HOST:PORT; a run's name goes in run=")
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    if ":" in host:
+        host = f"[{host}]"
+    if has_tls:
+        return f"{TLS_SCHEME}{host}:{port or DEFAULT_TLS_PORT}"
+    return f"{host}:{port or DEFAULT_PORT}"
 
 
 def _torch_rank() -> int | None:

@@ -8,6 +8,7 @@ import http.client
 import json
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import sysconfig
@@ -24,7 +25,8 @@ _TIMEOUT_SECONDS = 120
 
 # Each route's method, and what it answers while there is no store.
 _ROUTES = {"/health_pills": ("POST", "{}"), "/numerics_alert_report": ("GET", "[]")}
-_PASSED_HEADERS = ("Content-Type", "Sec-Fetch-Site")
+# By the last three, `healthpill view` tells a post from another site.
+_PASSED_HEADERS = ("Content-Type", "Host", "Origin", "Sec-Fetch-Site")
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
 # Becomes the command in its arguments, and ends its own process group when its input closes.
@@ -80,14 +82,16 @@ class DebuggerPlugin(base_plugin.TBPlugin):
 
 
 class _View:
-    """A `healthpill view` on loopback, which lives no longer than this process."""
+    """A `healthpill view` on loopback, which answers only this process and ends with it."""
 
     def __init__(self, logdir: Path) -> None:
         command = [_find_program(), "view", f"--logdir={logdir}", "--host=127.0.0.1", "--port=0"]
+        self._token = secrets.token_hex(16)
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _UNTIL_INPUT_CLOSES, "sh", *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            env=os.environ | {"HEALTHPILL_TOKEN": self._token},
             start_new_session=True,
         )
         assert self._process.stdout is not None
@@ -104,6 +108,7 @@ class _View:
     def ask(self, request: Request, route: str) -> Response:
         path = f"/data/plugin/debugger{route}?{request.query_string.decode('latin-1')}"
         headers = {key: request.headers[key] for key in _PASSED_HEADERS if key in request.headers}
+        headers["Authorization"] = f"Bearer {self._token}"
         # Unlike urllib, this ignores any proxy in the environment.
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=_TIMEOUT_SECONDS)
         try:

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,28 @@ class Server:
         self.process.communicate()
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def send(server, batch, token=""):
+    """One batch of the native API, as a dict."""
+    # Not before a test needs them: the package chooses how gRPC starts.
+    import grpc
+    from healthpill.v1.collector_pb2 import Acknowledgement, Batch
+
+    with grpc.insecure_channel(server.address) as channel:
+        log = channel.stream_stream(
+            "/healthpill.v1.Collector/Log", Batch.SerializeToString, Acknowledgement.FromString
+        )
+        metadata = [("authorization", f"Bearer {token}")] if token else []
+        (answer,) = log(iter([Batch(**{"trainer": {}} | batch)]), metadata=metadata, timeout=20)
+    return answer
+
+
 @pytest.fixture
 def serve(tmp_path):
     """Starts servers, all on one store."""
@@ -89,3 +112,9 @@ def serve(tmp_path):
 def browser():
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path="/usr/bin/chromium")
+
+
+@pytest.fixture(scope="session")
+def docs():
+    """The text of all the pages."""
+    return "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))

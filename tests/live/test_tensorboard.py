@@ -12,7 +12,7 @@ import pytest
 import requests
 import tensorflow.compat.v1 as tf
 import tomllib
-from conftest import HEALTHPILL
+from conftest import HEALTHPILL, wait_until
 from models import Classifier
 from playwright.sync_api import expect
 from tensorflow.python import debug as tf_debug
@@ -38,7 +38,7 @@ class TensorBoard:
     def __init__(self, folder):
         register_plugins(folder / "site")
         (folder / "site/healthpill").symlink_to(Path(HEALTHPILL).resolve())
-        environment = os.environ | {"TMPDIR": str(folder)}
+        environment = os.environ | {"TMPDIR": str(folder), "HEALTHPILL_TOKEN": "for a server"}
         for name in ("PATH", "PYTHONPATH"):
             paths = [str(folder / "site"), environment.get(name)]
             environment[name] = os.pathsep.join(filter(None, paths))
@@ -70,17 +70,20 @@ def tensorboard(tmp_path):
     board.process.wait()
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def views_of(logdir):
     """The ids of the processes that show this store."""
     command = ["pgrep", "-f", f"^[^ ]*healthpill view --logdir={logdir} "]
     return [int(pid) for pid in subprocess.run(command, capture_output=True).stdout.split()]
+
+
+def port_of(pid):
+    """The one on which that process listens."""
+    files = {
+        os.path.realpath(file).rpartition("/")[2] for file in Path(f"/proc/{pid}/fd").iterdir()
+    }
+    sockets = map(str.split, Path(f"/proc/{pid}/net/tcp").read_text().splitlines())
+    (address,) = {row[1] for row in sockets if f"socket:[{row[9]}]" in files}
+    return int(address.partition(":")[2], 16)
 
 
 def test_the_graphs_page_draws_pills_and_alerts(browser, serve, tensorboard):
@@ -131,7 +134,17 @@ def test_the_plugin_waits_for_a_store_and_leaves_no_process_behind(serve, tensor
         ours, direct = (requests.request(method, at + path, data=form) for at in (url, server.url))
         assert (ours.status_code, ours.json()) == (status, direct.json())
 
+    for headers, status in [
+        ({"Origin": url}, 200),
+        ({"Origin": "http://board.example", "Host": "board.example"}, 200),
+        ({"Origin": "http://other.example"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+    ]:
+        answer = requests.post(url + PILLS, {"node_names": "[]"}, headers=headers)
+        assert answer.status_code == status, headers
+
     (view,) = views_of(logdir)
+    assert requests.get(f"http://127.0.0.1:{port_of(view)}{ALERTS}").status_code == 401
     os.kill(view, signal.SIGKILL)
     wait_until(lambda: requests.get(url + ALERTS).ok and views_of(logdir) not in ([], [view]))
 

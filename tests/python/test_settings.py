@@ -22,6 +22,9 @@ def environment(monkeypatch):
         (":7000", "localhost:7000"),
         (7000, "localhost:7000"),
         ("[::1]:7000", "[::1]:7000"),
+        (" GRPCS://Node7/ ", "grpcs://node7:6062"),
+        ("grpcs://[::1]:7000", "grpcs://[::1]:7000"),
+        ("https://node7:7000", "grpcs://node7:7000"),
     ],
 )
 def test_addresses_as_people_type_them(typed, clean):
@@ -83,3 +86,10 @@ def test_a_token_that_cannot_be_sent_is_refused_and_not_shown(monkeypatch):
     with pytest.raises(ValueError, match="printable ASCII") as caught:
         resolve()
     assert "cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("text", ["secret", " secret\r\n", "\N{BYTE ORDER MARK}secret\n"])
+def test_a_token_is_trimmed_as_the_server_does_and_not_shown(environment, text):
+    environment["HEALTHPILL_TOKEN"] = text
+    assert resolve().token == "secret"
+    assert "secret" not in repr(resolve())
