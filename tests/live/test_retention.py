@@ -1,0 +1,188 @@
+"""What stays in a store: thinning, deleting, and the stores of earlier versions."""
+
+import json
+import lzma
+import random
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from math import inf, nan
+from pathlib import Path
+
+import pytest
+import wire
+from conftest import wait_until
+from wire import MIB, metadata, scalar, tensor
+
+FORMAT_1 = Path(__file__).parents[1] / "data/format1"
+WIDTH = 50
+AROUND = 32  # Steps that stay on each side of a failure, and at the end.
+
+
+def train(server, run, steps, fails_at=inf, rank=0):
+    def step(number):
+        value = nan if number >= fails_at else 1 + number / 1e4
+        tensors = [scalar("mask", -inf)]
+        tensors += [scalar(f"layer{layer}", value) for layer in range(WIDTH - 2)]
+        return {"number": number, "tensors": [*tensors, scalar("loss", value)]}
+
+    batches = [{"steps": map(step, steps[at : at + 50])} for at in range(0, len(steps), 50)]
+    wire.send_batches(server, {"trainer": {"run": run, "rank": rank, "id": run}}, *batches)
+
+
+def whole_steps(server, run, rank=0):
+    rows = wire.query(
+        server,
+        "SELECT step, count(*) FROM records JOIN attempts ON id = attempt_id "
+        f"WHERE run = '{run}' AND rank = {rank} GROUP BY step",
+    )
+    assert {count for _, count in rows} <= {WIDTH}
+    return {step for step, _ in rows}
+
+
+def store_bytes(server):
+    return wire.query(server, "PRAGMA page_count")[0][0] * 4096
+
+
+def logged_removals(server):
+    return sum(map(int, re.findall(r"removed (\d+) records", server.log())))
+
+
+def test_thinning_spares_failures_and_says_what_it_removed(serve):
+    server = serve()
+    train(server, "job", range(1500), fails_at=1400, rank=0)
+    train(server, "job", range(1500), rank=1)
+    before = server.diagnose()
+    assert before["records"] == 3000 * WIDTH  # Nobody has asked yet.
+    assert store_bytes(server) > 6 * MIB
+    server.kill()
+
+    server = serve("--max_store_bytes", "3MiB")
+    wait_until(lambda: logged_removals(server) > 0 and store_bytes(server) <= 3 * MIB)
+    server.process.terminate()
+    server.process.communicate()
+    wire.assert_sound(server)
+    kept = [whole_steps(server, "job", rank) for rank in (0, 1)]
+    for steps in kept:
+        assert steps >= {*range(1400 - AROUND, 1400 + AROUND + 1), *range(1500 - AROUND, 1500)}
+        assert steps >= set(range(0, 1500, 10))
+        assert not steps & {*range(101, 110)}
+    assert kept[0] >= set(range(1400, 1500))
+
+    removed = 3000 - sum(map(len, kept))
+    after = server.diagnose()
+    assert after["thinned_steps"] == removed
+    assert logged_removals(server) == removed * WIDTH
+    assert "--max_store_bytes" in server.command("runs").stdout
+    for field in ("verdict", "origin", "reached", "spread", "expected", "warnings"):
+        assert after[field] == before[field]
+    assert sum(file.stat().st_size for file in server.logdir.iterdir()) < 3.2 * MIB
+
+
+def test_a_live_run_stays_within_the_size_and_its_failure_is_found(serve):
+    server = serve("--max_store_bytes", "1MiB")
+    train(server, "job", range(3000), fails_at=2000)
+    wait_until(lambda: store_bytes(server) <= MIB)
+    assert whole_steps(server, "job") >= set(range(2000 - AROUND, 2000 + AROUND + 1))
+    origin = server.diagnose()["origin"]
+    assert (origin["step"], origin["tensor"]) == (2000, "layer0")
+    wait_until(lambda: "went wrong at step 2000" in server.log())
+    assert "cannot" not in server.log()
+
+
+def test_a_size_that_cannot_be_met_costs_a_warning_and_no_evidence(serve):
+    server = serve("--max_store_bytes", "1MiB")
+    for rank in range(6):
+        train(server, "job", range(200), fails_at=150, rank=rank)
+    wait_until(lambda: "stays above --max_store_bytes" in server.log())
+    for rank in range(6):
+        assert whole_steps(server, "job", rank) >= set(range(150 - AROUND, 200))
+    assert server.diagnose()["origin"]["step"] == 150
+
+
+def test_kill_9_while_thinning_leaves_whole_steps_and_a_true_count(serve):
+    generator = random.Random(0)
+    for turn in range(5):
+        server = serve("--max_store_bytes", "1MiB")
+        train(server, "job", range(400 * turn, 400 * (turn + 1)))
+        time.sleep(generator.uniform(0, 0.1))
+        server.kill()
+        wire.assert_sound(server)
+        diagnosis = server.diagnose()
+        assert (diagnosis["verdict"], diagnosis["warnings"]) == ("healthy", [])
+        assert diagnosis["thinned_steps"] + len(whole_steps(server, "job")) == 400 * (turn + 1)
+    assert diagnosis["thinned_steps"] > 0
+
+
+def test_a_run_is_deleted_while_another_is_written(serve):
+    server = serve()
+    for rank in (0, 1):
+        train(server, "old", range(1000), fails_at=900, rank=rank)
+    before = store_bytes(server)
+    with ThreadPoolExecutor(1) as pool:
+        deletion = pool.submit(server.command, "delete", "old")
+        steps = 0
+        while steps == 0 or not deletion.done():
+            train(server, "new", range(steps, steps + 2))
+            steps += 2
+    assert deletion.result().stdout == f"Deleted run old: {2000 * WIDTH} records of 2 trainers.\n"
+    assert whole_steps(server, "new") == set(range(steps))
+    assert wire.query(server, "SELECT run FROM attempts UNION SELECT run FROM tensors") == [
+        ("new",)
+    ]
+    assert store_bytes(server) < before / 2
+    assert "cannot" not in server.log()
+    wire.assert_sound(server)
+
+    for name in ("old", "", "ne"):
+        assert server.command("delete", name).returncode == 2
+    assert whole_steps(server, "new") == set(range(steps))
+
+
+def test_a_trainer_whose_run_is_deleted_goes_on(serve):
+    server = serve("--run", "job")
+    graph = wire.graph(x=["Softmax"], loss=["Log", "x"])
+    wire.send_events(server, graph, metadata(0), tensor("x", [1]), tensor("loss", 0))
+    assert server.command("delete", "job").returncode == 0
+    wire.send_events(server, metadata(1), tensor("x", [1]), tensor("loss", 0))
+    wire.send_events(server, metadata(2), tensor("x", [0]), tensor("loss", -inf))
+    assert [row["step"] for row in server.pills()] == [1, 1, 2, 2]
+    assert server.diagnose()["origin"]["tensor"] == "loss:0"
+    wire.assert_sound(server)
+
+
+def assert_within(expected, actual):
+    """Later versions may add fields."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_within(value, actual[key])
+    elif isinstance(expected, list):
+        for pair in zip(expected, actual, strict=True):
+            assert_within(*pair)
+    else:
+        assert actual == expected
+
+
+@pytest.mark.parametrize("run", ["demo", "native"])
+def test_a_store_of_format_1_is_read_and_written_to(serve, tmp_path, run):
+    def unpack(name):
+        return lzma.decompress((FORMAT_1 / f"{name}.xz").read_bytes())
+
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/healthpill.db").write_bytes(unpack("healthpill.db"))
+    rows = [row for row in map(json.loads, unpack("pills.jsonl").splitlines()) if row["run"] == run]
+    diagnosis = json.loads((FORMAT_1 / f"{run}.json").read_text())
+    server = serve()
+    assert_within(diagnosis, server.diagnose("--run", run))
+
+    # The id is that of the native run's trainer, which so goes on in its attempt.
+    trainer = {"run": run, "id": run}
+    step = {"number": 100, "tensors": [scalar("appended", 1)]}
+    wire.send_batches(server, {"trainer": trainer, "steps": [step]})
+    stored = server.command("pills", "--format", "jsonl", "--run", run).stdout.splitlines()
+    stored = list(map(json.loads, stored))
+    (appended,) = [row for row in stored if row["tensor"] == "appended"]
+    assert appended["attempt"] == {"demo": 1, "native": 0}[run]
+    stored.remove(appended)
+    assert_within(rows, stored)
+    wire.assert_sound(server)
