@@ -17,6 +17,7 @@ constexpr int kRestPerLook = 4;
 // A victim's step may be stored before the culprit's, so a report waits for the other ranks.
 constexpr auto kLongestWaitForRanks = std::chrono::seconds(2);
 
+constexpr auto kLongestLastLook = std::chrono::milliseconds(500);
 constexpr auto kSilenceUntilForgotten = std::chrono::hours(1);
 
 bool HasReached(const Detector& detector, int64_t iteration) {
@@ -28,7 +29,9 @@ bool HasReached(const Detector& detector, int64_t iteration) {
 }  // namespace
 
 Monitor::Monitor(store::Location location, Report report)
-    : location_(std::move(location)), report_(std::move(report)), thread_(&Monitor::Work, this) {}
+    : location_(std::move(location)),
+      report_(std::move(report)),
+      work_(std::async(std::launch::async, &Monitor::Work, this)) {}
 
 void Monitor::Notice(std::span<const Item> items) {
   {
@@ -58,12 +61,12 @@ void Monitor::Stop() {
     if (std::exchange(stopping_, true)) return;
   }
   wake_.notify_one();
-  thread_.join();
+  work_.wait_for(kLongestLastLook);
 }
 
 void Monitor::Work() {
   bool was_failing = false;
-  Clock::duration rest = kPauseBetweenLooks;
+  std::chrono::duration<double> rest = kPauseBetweenLooks;
   for (bool last = false; !last;) {
     const bool is_waiting = std::ranges::any_of(
         runs_, [](const auto& entry) { return entry.second.failed_at.has_value(); });
@@ -77,7 +80,8 @@ void Monitor::Work() {
 
     const Clock::time_point start = Clock::now();
     const absl::Status status = Look(news, last);
-    rest = std::max<Clock::duration>(kPauseBetweenLooks, kRestPerLook * (Clock::now() - start));
+    rest = std::max<std::chrono::duration<double>>(
+        {kPauseBetweenLooks, location_.lag(), kRestPerLook * (Clock::now() - start)});
     if (!std::exchange(was_failing, !status.ok()) && !status.ok()) {
       spdlog::warn("the live diagnosis cannot read the store: {}", std::string(status.message()));
     }
@@ -129,7 +133,7 @@ absl::Status Monitor::LookAtRun(const std::string& name, Run& run, bool last) {
                         return HasReached(entry.second.detector, iteration);
                       }) == std::ssize(latest);
   if (!run.failed_at) run.failed_at = Clock::now();
-  if (!all_in && !last && Clock::now() - *run.failed_at < kLongestWaitForRanks) {
+  if (!all_in && !last && Clock::now() - *run.failed_at < kLongestWaitForRanks + location_.lag()) {
     return absl::OkStatus();
   }
 

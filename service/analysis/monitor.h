@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
+#include <future>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -12,7 +13,6 @@
 #include <set>
 #include <span>
 #include <string>
-#include <thread>
 
 #include "absl/status/statusor.h"
 #include "service/analysis/detector.h"
@@ -35,7 +35,7 @@ class Monitor {
   void Notice(std::span<const Item> items);
   void Wake();
 
-  // Takes a last look first.
+  // Has it take a last look, and waits a moment for that. The destructor waits to the end.
   void Stop();
 
  private:
@@ -75,7 +75,7 @@ class Monitor {
   bool woken_ = false;                // Guarded by mutex_.
   bool stopping_ = false;             // Guarded by mutex_.
 
-  std::thread thread_;
+  std::future<void> work_;
 };
 
 }  // namespace healthpill::analysis

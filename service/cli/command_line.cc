@@ -107,7 +107,16 @@ CLI::Validator AtLeast(int64_t least) {
 
 CLI::Validator IsPort() { return CLI::Range(0, 65535).description(""); }
 
-void AddStore(CLI::App& command, store::Location& location) { AddLogdir(command, location.logdir); }
+void AddStore(CLI::App& command, store::Location& location) {
+  AddLogdir(command, location.logdir);
+  const auto parse = [&location](const std::string& url) {
+    location.url = Validated("--store", store::clickhouse::Address::Parse(url));
+  };
+  command
+      .add_option_function<std::string>("--store", parse,
+                                        "A store in ClickHouse: clickhouse://host:8123/database")
+      ->type_name("URL");
+}
 
 void AddTokenFile(CLI::App& command, std::filesystem::path& file) {
   AddPath(command, "--token_file", file, "Holds the token; by default HEALTHPILL_TOKEN does");
@@ -192,6 +201,7 @@ void AddServeFlags(CLI::App& command, ServeOptions& options) {
   AddSize(command, "--max_store_bytes", options.max_store_bytes,
           "Thin out old healthy steps past this size; by default nothing is removed")
       ->check(AtLeast(1 << 20))
+      ->excludes("--store")
       ->default_str("");
   AddDebuggerFlags(command, options.debugger);
 

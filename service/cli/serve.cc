@@ -53,7 +53,7 @@ void AllowManyConnections() {
 }
 
 std::string StoreFlag(const store::Location& location) {
-  return "--logdir " + ShellWord(location.ToString());
+  return (location.url ? "--store " : "--logdir ") + ShellWord(location.ToString());
 }
 
 void PrintBanner(const Service& service, const ServeOptions& options, std::ostream& out) {
@@ -73,8 +73,10 @@ void PrintBanner(const Service& service, const ServeOptions& options, std::ostre
   } else if (site.token().is_required()) {
     fmt::print(out, "  token     the one that you gave; add ?token=TOKEN to the page's address\n");
   }
-  fmt::print(out, "  store     {}\n",
-             Printable(std::filesystem::absolute(options.site.store.logdir).string()));
+  const store::Location& store = options.site.store;
+  if (store.url) fmt::print(out, "  store     {}\n", Printable(store.ToString()));
+  fmt::print(out, "  {:9} {}\n", store.url ? "outbox" : "store",
+             Printable(std::filesystem::absolute(store.logdir).string()));
   fmt::print(out, "  device    {}\n", service.engine().description());
   fmt::print(out, R"(
 With PyTorch, or Keras 3:
@@ -96,7 +98,7 @@ Then:
 
 )",
              options.ranks > 1 ? ", with each rank's own port" : "", service.debugger_address(),
-             StoreFlag(options.site.store));
+             StoreFlag(store));
   out.flush();
 }
 

@@ -86,7 +86,9 @@ absl::Status Service::OpenStore() {
     if (events_) events_->Write(items);
     monitor_.Notice(items);
   };
-  HP_ASSIGN_OR_RETURN(writer_, store::Writer::Open(location, {.after_commit = after_commit}));
+  HP_ASSIGN_OR_RETURN(
+      writer_, store::Writer::Open(location, {.after_commit = after_commit,
+                                              .after_sending = [this] { monitor_.Wake(); }}));
   if (options_.max_store_bytes > 0) {
     HP_ASSIGN_OR_RETURN(thinner_,
                         Thinner::Start(location, static_cast<int64_t>(options_.max_store_bytes)));

@@ -30,10 +30,8 @@ struct StoredAttempt : Attempt {
   int64_t first_write_us = 0;
   int64_t last_write_us = 0;
   Drops drops;
-  Gap gap;  // All of them as one.
-  // What was removed to keep the store small.
-  int64_t thinned_steps = 0;
-  int64_t thinned_records = 0;
+  Gap gap;                    // All of them as one.
+  int64_t thinned_steps = 0;  // Removed to keep the store small.
 };
 
 using AttemptSpan = std::span<const StoredAttempt>;
@@ -161,7 +159,7 @@ class Reader {
   absl::Status ForEachStep(AttemptSpan attempts, const RecordFilter& filter,
                            const StepVisitor& visit);
 
-  // By tensor id, and then in their order.
+  // In any order.
   virtual Lists<Glance> Glances(std::span<const StepKey> steps, const TensorIds& tensors) = 0;
   virtual Lists<BadRecord> BadRecordsOfEach(std::span<const StepKey> steps,
                                             const TensorIds& tensors) = 0;

@@ -29,8 +29,9 @@ int64_t NowInMicroseconds() {
 }
 
 std::string UniqueRunName(std::string_view stem) {
-  return fmt::format("{}-{:%Y%m%d-%H%M%S}-{:06x}", stem, fmt::localtime(std::time(nullptr)),
-                     std::random_device()() & 0xFFFFFF);
+  std::random_device random;
+  return fmt::format("{}-{:%Y%m%d-%H%M%S}-{:06x}{:06x}", stem, fmt::localtime(std::time(nullptr)),
+                     random() & 0xFFFFFF, random() & 0xFFFFFF);
 }
 
 std::string_view Name(Role role) { return kRoleNames[static_cast<size_t>(role)]; }

@@ -39,7 +39,8 @@ struct Attempt {
 // On this machine's clock, since 1970.
 int64_t NowInMicroseconds();
 
-// For a run that nobody named: `stem`, the time, and something random.
+// For a run that nobody named: `stem`, the time, and enough that is random for all the nodes
+// of a cluster to begin in the same second.
 std::string UniqueRunName(std::string_view stem);
 
 enum class Role : uint8_t { kActivation, kGradient, kLocalGradient, kWeight, kOptimizer, kOther };

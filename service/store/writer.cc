@@ -29,7 +29,7 @@ int64_t CountOf(const std::vector<Item>& items) {
 absl::StatusOr<std::unique_ptr<Writer>> Writer::Open(const Location& location,
                                                      WriterOptions options) {
   HP_ASSIGN_OR_RETURN(LogdirLock lock, LockLogdir(location.logdir));
-  HP_ASSIGN_OR_RETURN(std::unique_ptr<Sink> sink, OpenSink(location));
+  HP_ASSIGN_OR_RETURN(std::unique_ptr<Sink> sink, OpenSink(location, options.after_sending));
   HP_ASSIGN_OR_RETURN(const std::unique_ptr<Reader> reader, sink->OpenOwnReader());
   HP_ASSIGN_OR_RETURN(const std::vector<StoredAttempt> stored, reader->Attempts());
   AttemptCounts attempts;

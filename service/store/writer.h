@@ -30,6 +30,7 @@ struct WriterOptions {
   // Called on the writer's thread with what it has stored, before anyone who waits for that is
   // told.
   std::function<void(std::span<const Item>)> after_commit = [](std::span<const Item>) {};
+  std::function<void()> after_sending = [] {};  // See OpenSink.
 };
 
 // Thread-safe. While it lives, no other process can have one for the same logdir.

@@ -11,7 +11,7 @@ healthpill_test(service_test
   analysis/diagnosis_test.cc analysis/many_ranks_test.cc analysis/planted_fault_test.cc
   analysis/spare_steps_test.cc analysis/story.cc analysis/warnings_test.cc
   debugger/debugger_test.cc http/guard_test.cc native/stream_test.cc
-  store/contract_test.cc store/sqlite_test.cc
+  store/clickhouse_test.cc store/contract_test.cc store/sqlite_test.cc
   tfdbg/harness.cc tfdbg/parsers_test.cc tfdbg/roster_test.cc tfdbg/stream_test.cc
   LABEL service LIBRARIES healthpill_http healthpill_native healthpill_proto healthpill_tfdbg sandbox)
 

@@ -21,6 +21,10 @@ Sandbox::Sandbox() : previous_logger_(spdlog::default_logger()) {
   std::string name = std::filesystem::temp_directory_path() / "healthpill-test-XXXXXX";
   root_ = mkdtemp(name.data());
   location_.logdir = root_ / "журнал ?#%20";
+  if (const char* url = secure_getenv("HEALTHPILL_TEST_STORE")) {
+    location_.url = store::clickhouse::Address::Parse(url).value();
+    location_.url->database += root_.filename();
+  }
   spdlog::set_default_logger(std::make_shared<spdlog::logger>(
       "test", std::make_shared<spdlog::sinks::ostream_sink_mt>(log_)));
 }

@@ -34,6 +34,7 @@ class FullDisk {
   rlimit usual_{};
 };
 
+// Its store is SQLite, or a new database at the URL in HEALTHPILL_TEST_STORE.
 class Sandbox {
  public:
   Sandbox();

@@ -12,6 +12,7 @@ namespace healthpill::store::sqlite {
 namespace {
 
 constexpr int64_t kRecordsInATurn = 20'000;  // Some 30 ms of work.
+constexpr int64_t kCostOfAStep = 10;
 constexpr auto kPauseBetweenTurns = std::chrono::milliseconds(3);
 
 }  // namespace
@@ -31,11 +32,10 @@ absl::Status Eraser::Thin(const StoredAttempt& attempt, std::span<const StoredSt
     HP_RETURN_IF_ERROR(TakeTurn([&] {
       int64_t records = 0;
       size_t count = 0;
-      for (; count < steps.size() && records + std::ssize(steps.first(count)) < kRecordsInATurn;
-           ++count) {
+      for (; count < steps.size() && records < kRecordsInATurn; ++count) {
         const int64_t step = steps[count].number;
         database_.Run("DELETE FROM records WHERE attempt_id = ? AND step = ?", attempt.id, step);
-        records += database_.changed_rows();
+        records += database_.changed_rows() + kCostOfAStep;
         database_.Run("DELETE FROM leaps WHERE attempt_id = ? AND step = ?", attempt.id, step);
         // The last step of a stretch stays, empty, since it tells how often its graph had run.
         database_.Run(
@@ -47,10 +47,8 @@ absl::Status Eraser::Thin(const StoredAttempt& attempt, std::span<const StoredSt
             "WHERE attempt_id = ? AND step = ?",
             attempt.id, step);
       }
-      database_.Run(
-          "UPDATE attempts SET thinned_steps = thinned_steps + ?, "
-          "thinned_records = thinned_records + ? WHERE id = ?",
-          count, records, attempt.id);
+      database_.Run("UPDATE attempts SET thinned_steps = thinned_steps + ? WHERE id = ?", count,
+                    attempt.id);
       steps = steps.subspan(count);
     }));
   }

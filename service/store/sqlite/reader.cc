@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "kernels/status_macros.h"
-#include "service/store/columns.h"
 #include "service/store/fingerprint.h"
+#include "service/store/rows.h"
 #include "service/store/sqlite/schema.h"
 
 namespace healthpill::store::sqlite {
@@ -179,6 +179,8 @@ class SqliteReader final : public Reader {
   }
 
   absl::StatusOr<std::vector<Graph>> Graphs(const StoredAttempt& attempt, int64_t first) override {
+    static const std::string kNodesSql = fmt::format(
+        "SELECT {} FROM nodes WHERE attempt_id = ? AND graph = ? ORDER BY name", kNodeColumns);
     std::vector<Graph> graphs;
     database_.ForEach(
         "SELECT graph, signature, is_outline FROM graphs WHERE attempt_id = ? AND graph >= ? "
@@ -187,13 +189,8 @@ class SqliteReader final : public Reader {
         first);
     for (Graph& graph : graphs) {
       database_.ForEach(
-          "SELECT name, op, inputs, watched, gates, through FROM nodes "
-          "WHERE attempt_id = ? AND graph = ? ORDER BY name",
-          [&](Row row) {
-            graph.nodes.push_back({row.Text(), row.Text(), DecodeNames(row.Text()), row.Flag(),
-                                   DecodeNames(row.Text()), DecodeNames(row.Text())});
-          },
-          attempt.id, graph.number);
+          kNodesSql.c_str(), [&](Row row) { graph.nodes.push_back(ReadNode(row)); }, attempt.id,
+          graph.number);
     }
     return database_.Checked(std::move(graphs));
   }
@@ -281,10 +278,7 @@ class SqliteReader final : public Reader {
       database_.ForEach(
           "SELECT name, device, role, dtype, shard FROM tensors WHERE id = ?",
           [&](Row row) {
-            tensor.tensor = row.Text();
-            tensor.device = row.Text();
-            tensor.role = ParseRole(row.Text()).value_or(Role::kOther);
-            tensor.dtype = ParseDType(row.Text());
+            ReadTensor(row, tensor);
             tensor.shard = DecodeShard(row.Text());
           },
           id);
@@ -301,24 +295,6 @@ class SqliteReader final : public Reader {
 absl::StatusOr<std::unique_ptr<Reader>> OpenReader(const std::filesystem::path& file) {
   HP_ASSIGN_OR_RETURN(Database database, OpenExisting(file, Database::Access::kRead));
   return std::make_unique<SqliteReader>(std::move(database));
-}
-
-StoredAttempt ReadAttempt(Row row) {
-  return {{row.Text(), row.Int(), row.Int(), row.Text(), row.Flag(), row.Int(), row.Text(),
-           row.Flag(), row.Int()},
-          row.Int(),
-          row.Int(),
-          row.Int(),
-          {row.Int(), row.Int()},
-          {row.Int(), row.Int(), row.Int(), row.Text()},
-          row.Int(),
-          row.Int()};
-}
-
-StoredStep ReadStep(Row row) {
-  return {{row.Int(), row.Int(), row.OptionalInt(), row.OptionalInt(), row.Flag(),
-           row.OptionalFlag(), row.Flag()},
-          {row.Int(), row.Int(), row.Int()}};
 }
 
 }  // namespace healthpill::store::sqlite

@@ -21,7 +21,7 @@ CREATE TABLE attempts (
   filters_itself INTEGER NOT NULL, send_every INTEGER NOT NULL,
   dropped_steps INTEGER NOT NULL DEFAULT 0, dropped_records INTEGER NOT NULL DEFAULT 0,
   gap_records INTEGER NOT NULL DEFAULT 0, gap_first_step INTEGER, gap_last_step INTEGER, gap_cause TEXT,
-  thinned_steps INTEGER NOT NULL DEFAULT 0, thinned_records INTEGER NOT NULL DEFAULT 0,
+  thinned_steps INTEGER NOT NULL DEFAULT 0,
   first_write_us INTEGER NOT NULL, last_write_us INTEGER NOT NULL,
   UNIQUE (run, rank, attempt));
 

@@ -3,6 +3,11 @@ import { byId, fill } from "./dom.js";
 
 const TIMEOUT_MS = 30000;
 
+// By now the token is in a cookie, and a copied address should not give it away.
+if (new URLSearchParams(location.search).has("token")) {
+  history.replaceState(null, "", location.pathname + location.hash);
+}
+
 /** The server answered, and said no. Any other failure means that it is out of reach. */
 export class Refusal extends Error {}
 class Lost extends Error {}

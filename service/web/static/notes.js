@@ -79,7 +79,9 @@ function expectedLines({ expected, skipped_steps: skipped }) {
 }
 
 /** @type {Lines} */
-function noteLines({ failed_attempts: failed, ranks_without_trends: unread, dropped, rejects }) {
+function noteLines(diagnosis) {
+  const { failed_attempts: failed, ranks_without_trends: unread, dropped, rejects } = diagnosis;
+  const { discarded, thinned_steps: thinned } = diagnosis;
   const lines = failed.map(
     ({ attempt, rank, step, tensor }) =>
       `an earlier attempt (${attempt}) of rank ${rank} went wrong at step ${step}, in ${tensor}`,
@@ -91,6 +93,12 @@ function noteLines({ failed_attempts: failed, ranks_without_trends: unread, drop
     const loss = `${counted(dropped.records, "record")} of ${counted(dropped.steps, "step")}`;
     lines.push(`trainers dropped ${loss} while the server was slow or away`);
   }
+  if (discarded) {
+    const steps = `from step ${discarded.first_step} to step ${discarded.last_step}`;
+    const loss = `${counted(discarded.records, "record")} ${steps}`;
+    lines.push(`the server discarded ${loss}, since the store could not write`);
+  }
+  if (thinned > 0) lines.push(`--max_store_bytes removed ${counted(thinned, "step")}`);
   if (rejects > 0) {
     lines.push(`${counted(rejects, "message")} got no record; “healthpill runs” says why`);
   }

@@ -35,6 +35,8 @@
  * @property {{tensor: string, role: string, step: number}[]} expected
  * @property {number[]} skipped_steps
  * @property {{steps: number, records: number}} dropped
+ * @property {{records: number, first_step: number, last_step: number} | null} discarded
+ * @property {number} thinned_steps
  * @property {{rank: number, attempt: number, step: number, tensor: string}[]} failed_attempts
  * @property {{rank: number, step: number, last_tensors: {tensor: string}[],
  *   stuck: {node: string, op: string}[], turned_bad: {tensor: string}[]}[]} unfinished

@@ -3,6 +3,8 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <random>
+#include <set>
 #include <thread>
 
 #include "kernels/reference.h"
@@ -83,6 +85,24 @@ TEST_F(StoreTest, ARecordSentTwiceIsStoredAndCountedOnce) {
   EXPECT_EQ(steps.at(0).records, 100);
   EXPECT_EQ(steps.at(0).bad_records, 100);
   EXPECT_THAT(sandbox_.Records(), SizeIs(100));
+}
+
+TEST_F(StoreTest, RepeatsInAnyOrderAndAcrossRestartsAreCountedOnce) {
+  std::mt19937 random(1);
+  std::set<int64_t> orders;
+  for (int turn = 0; turn < 6; ++turn) {
+    for (int i = 0; i < 30; ++i) {
+      const int64_t order = *orders.insert(static_cast<int64_t>(random() % 100)).first;
+      Write(0, order, "t", NanCount{static_cast<uint64_t>(order % 2)});
+    }
+    writer_.reset();
+    writer_ = sandbox_.Writer();
+  }
+  const StoredStep step = sandbox_.Reader()->Steps(Only()).value().at(0);
+  EXPECT_EQ(step.records, orders.size());
+  EXPECT_EQ(step.bad_records,
+            std::ranges::count_if(orders, [](int64_t order) { return order % 2 == 1; }));
+  EXPECT_THAT(sandbox_.Records(), SizeIs(orders.size()));
 }
 
 TEST_F(StoreTest, FiltersCombineAndRecordsComeInOrder) {

@@ -1,0 +1,59 @@
+// The rows that both kinds of store lay out alike. `Row` is either kind's, read from left to right.
+#pragma once
+
+#include <string_view>
+
+#include "service/store/columns.h"
+#include "service/store/reader.h"
+
+namespace healthpill::store {
+
+inline constexpr std::string_view kAttemptColumns =
+    "run, rank, attempt, sender, named, every, watch, filters_itself, send_every, id, "
+    "first_write_us, last_write_us, dropped_steps, dropped_records, gap_records, gap_first_step, "
+    "gap_last_step, gap_cause, thinned_steps";
+
+template <class Row>
+StoredAttempt ReadAttempt(Row& row) {
+  return {{row.Text(), row.Int(), row.Int(), row.Text(), row.Flag(), row.Int(), row.Text(),
+           row.Flag(), row.Int()},
+          row.Int(),
+          row.Int(),
+          row.Int(),
+          {row.Int(), row.Int()},
+          {row.Int(), row.Int(), row.Int(), row.Text()},
+          row.Int()};
+}
+
+inline constexpr std::string_view kStepColumns =
+    "step, iteration, global_step, graph, ended, skipped, filtered, records, bad_records, pattern";
+
+template <class Row>
+StoredStep ReadStep(Row& row) {
+  return {{row.Int(), row.Int(), row.OptionalInt(), row.OptionalInt(), row.Flag(),
+           row.OptionalFlag(), row.Flag()},
+          {row.Int(), row.Int(), row.Int()}};
+}
+
+inline constexpr std::string_view kNodeColumns = "name, op, inputs, watched, gates, through";
+
+template <class Row>
+Node ReadNode(Row& row) {
+  return {row.Text(),
+          row.Text(),
+          DecodeNames(row.Text()),
+          row.Flag(),
+          DecodeNames(row.Text()),
+          DecodeNames(row.Text())};
+}
+
+// Name, device, role and dtype.
+template <class Row>
+void ReadTensor(Row& row, Record& tensor) {
+  tensor.tensor = row.Text();
+  tensor.device = row.Text();
+  tensor.role = ParseRole(row.Text()).value_or(Role::kOther);
+  tensor.dtype = ParseDType(row.Text());
+}
+
+}  // namespace healthpill::store
