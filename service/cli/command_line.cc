@@ -2,13 +2,12 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <cstdlib>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_join.h"
 #include "service/cli/debug.h"
 #include "service/cli/demo.h"
 #include "service/cli/diagnose.h"
+#include "service/cli/flags.h"
 #include "service/cli/import.h"
 #include "service/cli/pills.h"
 #include "service/cli/run_options.h"
@@ -16,6 +15,7 @@
 #include "service/cli/selftest.h"
 #include "service/cli/serve.h"
 #include "service/cli/show.h"
+#include "service/cli/text.h"
 
 namespace healthpill::cli {
 namespace {
@@ -23,89 +23,10 @@ namespace {
 constexpr int kErrorExit = 2;
 constexpr const char* kDefaultLogdir = "healthpill-logs";
 
-// The shell leaves a tilde alone after `--logdir=`, and inside quotes.
-std::string ExpandHome(const std::string& path) {
-  const char* home = std::getenv("HOME");  // NOLINT(concurrency-mt-unsafe): no thread has started.
-  const bool under_home = path == "~" || path.starts_with("~/");
-  return under_home && home != nullptr ? home + path.substr(1) : path;
-}
-
-std::string Trim(const std::string& text) { return std::string(absl::StripAsciiWhitespace(text)); }
-
-CLI::Option* AddPath(CLI::App& command, const std::string& flag, std::filesystem::path& path,
-                     const std::string& help) {
-  return command
-      .add_option_function<std::string>(
-          flag, [&](const std::string& typed) { path = ExpandHome(typed); }, help)
-      ->type_name("PATH");
-}
-
 void AddLogdir(CLI::App& command, std::filesystem::path& logdir) {
   logdir = kDefaultLogdir;
   AddPath(command, "--logdir", logdir, "The store's folder")->default_str(kDefaultLogdir);
 }
-
-template <class T>
-T Validated(const std::string& flag, absl::StatusOr<T> parsed) {
-  if (!parsed.ok()) throw CLI::ValidationError(flag, std::string(parsed.status().message()));
-  return *std::move(parsed);
-}
-
-template <class Pattern>
-void AddPattern(CLI::App& command, const std::string& flag, Pattern& pattern,
-                const std::string& help) {
-  const auto parse = [&pattern, flag](const std::string& regex) {
-    pattern = Validated(flag, NamePattern::Parse(regex));
-  };
-  command.add_option_function<std::string>(flag, parse, help)->type_name("REGEX");
-}
-
-// The first choice is the default.
-template <class Enum>
-void AddChoice(CLI::App& command, const std::string& flag, Enum& value,
-               const std::vector<std::pair<std::string, Enum>>& choices, const std::string& help) {
-  const auto choose = [&value, choices](const std::string& name) {
-    value = std::find_if(choices.begin(), choices.end(), [&](const auto& choice) {
-              return choice.first == name;
-            })->second;
-  };
-  command.add_option_function<std::string>(flag, choose, help)
-      ->transform(CLI::IsMember(choices, CLI::ignore_case).description(""))
-      ->type_name(absl::StrJoin(choices, "|",
-                                [](std::string* out, const auto& choice) { *out += choice.first; }))
-      ->default_str(choices[0].first);
-}
-
-void AddRole(CLI::App& command, std::optional<Role>& role, const std::string& help) {
-  std::vector<std::string> names;
-  names.reserve(kRoles);
-  for (size_t i = 0; i < kRoles; ++i) names.emplace_back(Name(static_cast<Role>(i)));
-  command
-      .add_option_function<std::string>(
-          "--role", [&role](const std::string& name) { role = ParseRole(name); }, help)
-      ->transform(CLI::IsMember(names, CLI::ignore_case).description(""))
-      ->type_name(absl::StrJoin(names, "|"));
-}
-
-CLI::Option* AddSize(CLI::App& command, const std::string& flag, size_t& bytes,
-                     const std::string& help) {
-  return command.add_option(flag, bytes, help)
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false).description(""))
-      ->type_name("SIZE")
-      ->default_str(std::to_string(bytes >> 20) + "MiB");
-}
-
-CLI::Validator AtLeast(int64_t least) {
-  return {[least](const std::string& text) {
-            int64_t value = 0;
-            const bool valid = CLI::detail::lexical_cast(Trim(text), value) && value >= least;
-            return valid ? ""
-                         : text + " is not a whole number of " + std::to_string(least) + " or more";
-          },
-          ""};
-}
-
-CLI::Validator IsPort() { return CLI::Range(0, 65535).description(""); }
 
 void AddStore(CLI::App& command, store::Location& location) {
   AddLogdir(command, location.logdir);
@@ -350,6 +271,9 @@ int Run(std::vector<std::string> arguments, Terminal terminal) {
   CLI::App app("A debug server that finds where training went wrong.", "healthpill");
   app.set_version_flag("--version", "healthpill " HEALTHPILL_VERSION);
   app.require_subcommand(0, 1);
+  app.failure_message([](const CLI::App*, const CLI::Error& error) {
+    return Printable(error.what()) + "\nRun with --help for more information.\n";
+  });
   absl::Status status;
 
   int exit_status = 0;

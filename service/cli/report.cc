@@ -46,7 +46,8 @@ std::string Headline(const Diagnosis& diagnosis) {
                      Counted(diagnosis.ranks, "rank"), Counted(diagnosis.records, "record"));
 }
 
-Lines LikelyCauses() {
+Lines LikelyCauses(const analysis::Diagnosis& diagnosis) {
+  if (diagnosis.thinned_steps > 0) return {"--max_store_bytes removed the step that you mean"};
   return {"the trainer has another address or port, or has not run a step yet",
           "HEALTHPILL_DISABLE is set, or include= matches nothing",
           "it sends through a TensorBoard wrapper or hook, to an address with a path",
@@ -237,7 +238,8 @@ void PrintReport(const Diagnosis& diagnosis, std::ostream& out, bool colour) {
   out << fmt::format(colour ? style : fmt::text_style(), "{}", Headline(diagnosis)) << '\n';
 
   Sections sections(colour);
-  if (diagnosis.verdict == analysis::Verdict::kNoData) sections.Add("Perhaps", LikelyCauses());
+  if (diagnosis.verdict == analysis::Verdict::kNoData)
+    sections.Add("Perhaps", LikelyCauses(diagnosis));
   if (const std::optional<Origin>& origin = diagnosis.origin) {
     sections.Add(origin->blind_spots.empty() ? "Origin" : "First bad", {Describe(*origin)});
     if (!origin->blind_spots.empty()) {

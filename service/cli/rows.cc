@@ -13,10 +13,12 @@
 namespace healthpill::cli {
 namespace {
 
-// A spreadsheet would run a cell that begins like a formula.
-std::string CsvText(std::string text) {
-  if (text.find_first_of("=+-@\t\r") == 0) text.insert(0, "'");
-  if (text.find_first_of(",\"\r\n") == std::string::npos) return text;
+// A spreadsheet would run a cell that begins like a formula, and may first strip its spaces.
+std::string CsvText(std::string_view raw) {
+  std::string text = Printable(raw);
+  const size_t first = text.find_first_not_of(' ');
+  if (first != std::string::npos && text.find_first_of("=+-@") == first) text.insert(0, "'");
+  if (text.find_first_of(",\"") == std::string::npos) return text;
   return fmt::format("\"{}\"", absl::StrReplaceAll(text, {{"\"", "\"\""}}));
 }
 

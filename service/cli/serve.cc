@@ -1,6 +1,7 @@
 #include "service/cli/serve.h"
 
 #include <fmt/ostream.h>
+#include <malloc.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 
@@ -28,8 +29,9 @@ class StopSignals {
   }
 
   void Wait() {
-    int signal = 0;
-    sigwait(&signals_, &signal);
+    // Meanwhile it gives back the memory of clients that have gone, which glibc would keep.
+    const timespec pause{.tv_sec = 2};
+    while (sigtimedwait(&signals_, nullptr, &pause) < 0) malloc_trim(0);
     spdlog::info("stopping");
     pthread_sigmask(SIG_UNBLOCK, &signals_, nullptr);  // A second one ends it at once.
   }
@@ -64,8 +66,7 @@ void PrintBanner(const Service& service, const ServeOptions& options, std::ostre
                options.tfdbg.first_rank + offset);
   }
   if (options.site.tls.is_set()) {
-    fmt::print(out, "  TLS       grpcs://{}  (the native API)\n",
-               service.debugger_address(options.ranks));
+    fmt::print(out, "  TLS       {}  (the native API)\n", service.native_address());
   }
   fmt::print(out, "  page      {}\n", Printable(site.link()));
   if (site.made_up_token()) {
@@ -81,8 +82,8 @@ void PrintBanner(const Service& service, const ServeOptions& options, std::ostre
   fmt::print(out, R"(
 With PyTorch, or Keras 3:
 
-  with healthpill.watch(model, optimizer, address="{1}"):
-  model.fit(x, y, callbacks=[healthpill.keras.Callback(address="{1}")])
+  with healthpill.watch(model, optimizer, address="{3}"):
+  model.fit(x, y, callbacks=[healthpill.keras.Callback(address="{3}")])
 
 With a TensorFlow Session{0}:
 
@@ -98,7 +99,7 @@ Then:
 
 )",
              options.ranks > 1 ? ", with each rank's own port" : "", service.debugger_address(),
-             StoreFlag(store));
+             StoreFlag(store), service.native_address());
   out.flush();
 }
 
@@ -124,7 +125,7 @@ absl::Status View(const SiteOptions& options, Terminal terminal) {
   HP_RETURN_IF_ERROR(store::OpenReader(options.store).status());
   HP_ASSIGN_OR_RETURN(Site site, Site::Plan(options));
   HP_RETURN_IF_ERROR(site.ChooseToken(std::nullopt));
-  HP_RETURN_IF_ERROR(site.Start({}, std::nullopt));
+  HP_RETURN_IF_ERROR(site.Start({}, {}));
   fmt::print(terminal.out, "healthpill is showing {} at {}\n", ShellWord(options.store.ToString()),
              Printable(site.link()));
   terminal.out.flush();

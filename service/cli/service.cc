@@ -110,7 +110,8 @@ absl::Status Service::Listen(tfdbg::Listeners listeners) {
                           }}};
   http::AddDebuggerRoutes(debugger_, routes);
   http::AddValueRoutes(debugger_, routes);
-  return site_.Start(std::move(routes), debugger_address());
+  return site_.Start(std::move(routes),
+                     {debugger_address(), native_address(), site_.token().is_required()});
 }
 
 void Service::StopIngest() {
@@ -124,6 +125,11 @@ void Service::StopIngest() {
 
 std::string Service::debugger_address(int port_offset) const {
   return HostAndPort(ReachableHost(site_.host()), grpc_->port(port_offset));
+}
+
+std::string Service::native_address() const {
+  return options_.site.tls.is_set() ? "grpcs://" + debugger_address(options_.ranks)
+                                    : debugger_address();
 }
 
 std::string Service::PrometheusText() const {

@@ -43,8 +43,11 @@ class Service {
   // Closes the trainers' ports, and stores all that was received. The HTTP port stays open.
   void StopIngest();
 
-  // "host:port". The one after the last rank's is the TLS port.
+  // "host:port"
   std::string debugger_address(int port_offset = 0) const;
+
+  // For the Python package: the port with TLS, if there is one.
+  std::string native_address() const;
 
   const Site& site() const { return site_; }
   const Engine& engine() const { return *engine_; }

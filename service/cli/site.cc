@@ -7,7 +7,6 @@
 
 #include "kernels/status_macros.h"
 #include "service/cli/files.h"
-#include "service/web/page.h"
 
 namespace healthpill::cli {
 namespace {
@@ -40,13 +39,18 @@ absl::StatusOr<Site> Site::Plan(const SiteOptions& options) {
   HP_RETURN_IF_ERROR(CheckCanListen(http.host, http.port, "--port"));
   site.is_on_loopback_ = NamesOnlyLoopback(http.host);
   HP_ASSIGN_OR_RETURN(http.guard.token, GivenToken(options.token_file));
-  if (site.is_on_loopback_) http.guard.hosts.push_back(http.host);
+  http.guard.own_host = http::HostIn(HostAndPort(http.host, http.port));
   for (const std::string& host : options.allowed_hosts) {
-    http.guard.hosts.push_back(http::HostIn(host));
+    http.guard.proxies.push_back(http::HostIn(host));
   }
   if (options.tls.is_set()) {
     HP_RETURN_IF_ERROR(ReadFile(options.tls.certificate).status());
-    HP_RETURN_IF_ERROR(ReadFile(options.tls.key).status());
+    HP_ASSIGN_OR_RETURN(const std::string key, ReadFile(options.tls.key));
+    // OpenSSL would ask the terminal for it, and gRPC cannot use such a key at all.
+    if (key.find("ENCRYPTED") != std::string::npos) {
+      return absl::InvalidArgumentError(fmt::format(
+          "--tls_key {:?} has a passphrase; `openssl pkey` removes it", options.tls.key.string()));
+    }
     HP_RETURN_IF_ERROR(http::CheckTls(options.tls));
   }
   return site;
@@ -62,9 +66,9 @@ absl::Status Site::ChooseToken(const std::optional<std::filesystem::path>& keep_
   return WriteSecret(file, token().text() + "\n");
 }
 
-absl::Status Site::Start(http::Routes routes, const std::optional<std::string>& trainers_address) {
+absl::Status Site::Start(http::Routes routes, const web::Entrance& entrance) {
   http::AddTensorBoardRoutes(store_, routes);
-  web::AddPageRoutes(store_, trainers_address, routes);
+  web::AddPageRoutes(store_, entrance, routes);
   HP_ASSIGN_OR_RETURN(server_, http::Server::Start(http_, std::move(routes)));
   return absl::OkStatus();
 }

@@ -11,6 +11,7 @@
 #include "service/cli/address.h"
 #include "service/http/server.h"
 #include "service/store/store.h"
+#include "service/web/page.h"
 
 namespace healthpill::cli {
 
@@ -39,8 +40,8 @@ class Site {
   // there is such a folder, so that trainers are still let in after a restart.
   absl::Status ChooseToken(const std::optional<std::filesystem::path>& keep_token_in);
 
-  // Serves `routes` and those that read the store. `trainers_address` is for the page to show.
-  absl::Status Start(http::Routes routes, const std::optional<std::string>& trainers_address);
+  // Serves `routes` and those that read the store.
+  absl::Status Start(http::Routes routes, const web::Entrance& entrance);
 
   const std::string& host() const { return http_.host; }
   bool is_on_loopback() const { return is_on_loopback_; }

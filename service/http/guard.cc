@@ -12,13 +12,13 @@
 namespace healthpill::http {
 
 absl::Status Guard::Check(const Credentials& credentials) const {
-  const auto is_listed = [&](const std::string& url) {
-    return std::ranges::count(hosts, HostIn(url)) > 0;
+  const auto is_proxy = [&](const std::string& url) {
+    return std::ranges::count(proxies, HostIn(url)) > 0;
   };
   // A site can point its own name at loopback, and so read our answers. It cannot know the token.
   const std::string host = HostIn(credentials.host);
   if (!token.is_required() && !credentials.host.empty() && host != "localhost" &&
-      !access::IsLoopback(host) && !is_listed(credentials.host)) {
+      host != own_host && !access::IsLoopback(host) && !is_proxy(credentials.host)) {
     return absl::PermissionDeniedError(fmt::format(
         "this server does not go by the name {:?}; behind a proxy, give that to --allow_host",
         credentials.host));
@@ -32,7 +32,7 @@ absl::Status Guard::Check(const Credentials& credentials) const {
   const bool is_own =
       !credentials.fetch_site.empty()
           ? credentials.fetch_site == "same-origin"
-          : credentials.origin.empty() || is_listed(credentials.origin) ||
+          : credentials.origin.empty() || is_proxy(credentials.origin) ||
                 absl::EndsWithIgnoreCase(credentials.origin, "://" + credentials.host);
   if (credentials.writes && !is_own) {
     return absl::PermissionDeniedError("another site may not post here");

@@ -23,7 +23,9 @@ struct Credentials {
 
 struct Guard {
   access::Token token;
-  std::vector<std::string> hosts;  // Besides loopback's. In lower case, and without ports.
+  // Both in lower case, and without ports.
+  std::vector<std::string> proxies;
+  std::string own_host;
 
   // Fails with kUnauthenticated or kPermissionDenied.
   absl::Status Check(const Credentials& credentials) const;

@@ -57,12 +57,24 @@ bool ReadBody(const httplib::Request& raw, const httplib::ContentReader& read, s
 
 // Its value is in Base64, since a token may have letters that a cookie may not.
 std::string Cookie(const httplib::Request& raw, const std::string& name) {
-  std::string value;
   const std::string header = raw.get_header_value("Cookie");
   for (absl::string_view cookie : absl::StrSplit(header, "; ")) {
-    if (absl::ConsumePrefix(&cookie, name + "=")) absl::WebSafeBase64Unescape(cookie, &value);
+    std::string value;
+    if (absl::ConsumePrefix(&cookie, name + "=") && absl::WebSafeBase64Unescape(cookie, &value)) {
+      return value;
+    }
   }
-  return value;
+  return "";
+}
+
+// The library's parameters would lose a token's `+` and `=`, which users paste as they are.
+std::string TokenInQuery(const httplib::Request& raw) {
+  for (absl::string_view field : absl::StrSplit(raw.target, absl::ByAnyChar("?&"))) {
+    if (absl::ConsumePrefix(&field, "token=")) {
+      return httplib::detail::decode_url(std::string(field), /*convert_plus_to_space=*/false);
+    }
+  }
+  return "";
 }
 
 bool Writes(const httplib::Request& raw) { return raw.method != "GET" && raw.method != "HEAD"; }
@@ -113,15 +125,13 @@ void Router::Answer(const httplib::Request& raw, httplib::Response& response,
 
 // A token in the query becomes a cookie, with which the page makes its own requests.
 absl::Status Router::Admit(const httplib::Request& raw, httplib::Response& response) const {
-  const bool in_query = raw.has_param("token");
-  // A query turns a plus into a space, and no token has one.
-  std::string token = in_query ? raw.get_param_value("token") : Cookie(raw, cookie_name_);
-  std::ranges::replace(token, ' ', '+');
+  const std::string in_query = TokenInQuery(raw);
+  const std::string token = in_query.empty() ? Cookie(raw, cookie_name_) : in_query;
   const absl::Status status =
       options_.guard.Check({raw.get_header_value("Host"), raw.get_header_value("Origin"),
                             raw.get_header_value("Sec-Fetch-Site"),
                             raw.get_header_value("Authorization"), token, Writes(raw)});
-  if (status.ok() && in_query && options_.guard.token.is_required()) {
+  if (options_.guard.token.is_required() && options_.guard.token.Admits(in_query)) {
     response.set_header("Set-Cookie", fmt::format("{}={}; HttpOnly; SameSite=Lax{}", cookie_name_,
                                                   absl::WebSafeBase64Escape(token),
                                                   options_.tls.is_set() ? "; Secure" : ""));

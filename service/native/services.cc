@@ -1,21 +1,62 @@
 #include "service/native/services.h"
 
 #include <fmt/format.h>
+#include <grpcpp/support/method_handler.h>
 
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <thread>
+#include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
 #include "proto/grpc/health.grpc.pb.h"
 #include "proto/healthpill/v1/collector.grpc.pb.h"
 #include "service/native/stream.h"
+#include "service/tfdbg/wire.h"
 
 namespace healthpill::native {
 namespace {
 
 namespace health = grpc::health::v1;
+
+// Two bytes on the wire can be an element of a list, and so hundreds in memory.
+absl::Status CountParts(SliceReader message, const google::protobuf::Descriptor& type,
+                        size_t& parts) {
+  return tfdbg::wire::Walk(message, [&](const tfdbg::wire::Field& sent) {
+    const auto* field = type.FindFieldByNumber(static_cast<int>(sent.tag >> 3));
+    if (field == nullptr || field->is_repeated()) ++parts;
+    if (field != nullptr && field->is_packable()) parts += sent.bytes.size();
+    if (parts > kMaxBatchParts) {
+      return absl::ResourceExhaustedError(
+          fmt::format("a batch is past the limit of {} tensors, dimensions, nodes and their like",
+                      kMaxBatchParts));
+    }
+    if (field == nullptr || field->message_type() == nullptr) return absl::OkStatus();
+    return CountParts(sent.bytes, *field->message_type(), parts);
+  });
+}
+
+absl::Status Parse(grpc::ByteBuffer& message, v1::Batch& batch) {
+  constexpr const char* kMalformed =
+      "a message is not a well-formed Batch, with its texts in UTF-8";
+  if (message.Length() > kMaxBatchParts) {
+    std::vector<grpc::Slice> owners;
+    static_cast<void>(message.Dump(&owners));
+    std::vector<Slice> slices;
+    slices.reserve(owners.size());
+    for (const grpc::Slice& owner : owners) {
+      slices.push_back(std::as_bytes(std::span(owner.begin(), owner.size())));
+    }
+    size_t parts = 0;
+    HP_RETURN_IF_ERROR(tfdbg::wire::Explained(
+        CountParts(SliceReader(slices), *v1::Batch::descriptor(), parts), kMalformed));
+  }
+  if (grpc::SerializationTraits<v1::Batch>::Deserialize(&message, &batch).ok())
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(kMalformed);
+}
 
 // Open on all ports together.
 class Streams {
@@ -34,12 +75,20 @@ class Streams {
 
 class Collector final : public v1::Collector::Service {
  public:
-  using Rpc = grpc::ServerReaderWriter<v1::Acknowledgement, v1::Batch>;
+  using Rpc = grpc::ServerReaderWriter<v1::Acknowledgement, grpc::ByteBuffer>;
 
   Collector(Backend backend, access::Token token, std::shared_ptr<Streams> streams)
-      : backend_(backend), token_(std::move(token)), streams_(std::move(streams)) {}
+      : backend_(backend), token_(std::move(token)), streams_(std::move(streams)) {
+    // Log's generated handler would parse a batch unchecked, and take a bad one for the stream's
+    // end.
+    MarkMethodStreamed(
+        0,
+        new grpc::internal::BidiStreamingHandler<Collector, grpc::ByteBuffer, v1::Acknowledgement>(
+            std::mem_fn(&Collector::Serve), this));
+  }
 
-  grpc::Status Log(grpc::ServerContext* context, Rpc* rpc) override {
+ private:
+  grpc::Status Serve(grpc::ServerContext* context, Rpc* rpc) {
     const auto& metadata = context->client_metadata();
     const auto found = metadata.find("authorization");
     if (!token_.AdmitsBearer(found == metadata.end()
@@ -51,11 +100,13 @@ class Collector final : public v1::Collector::Service {
     return streams_->Count([&] { return Converse(rpc); });
   }
 
- private:
   grpc::Status Converse(Rpc* rpc) {
     Stream stream(backend_);
-    for (v1::Batch batch; rpc->Read(&batch);) {
-      const absl::StatusOr<v1::Acknowledgement> acknowledgement = stream.Receive(batch);
+    v1::Batch batch;
+    for (grpc::ByteBuffer message; rpc->Read(&message);) {
+      const absl::Status parsed = Parse(message, batch);
+      const absl::StatusOr<v1::Acknowledgement> acknowledgement =
+          parsed.ok() ? stream.Receive(batch) : parsed;
       if (!acknowledgement.ok()) {
         const absl::Status& status = acknowledgement.status();
         return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 #include <grpc/grpc.h>
+#include <grpc/support/log.h>
 #include <grpcpp/alarm.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/generic/async_generic_service.h>
@@ -13,6 +14,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -66,6 +68,15 @@ void Configure(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kLongestIdleMs);
 }
 
+// Any stranger can make gRPC log, and put text of their own in the line.
+void LogForGrpc(gpr_log_func_args* line) {
+  static std::atomic<int64_t> lines = 0;
+  if (const int64_t count = ++lines; count <= kMostStrangersLogged) {
+    spdlog::warn("gRPC: {:?}{}", line->message,
+                 count == kMostStrangersLogged ? " (no more are logged)" : "");
+  }
+}
+
 std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const Listeners::Secure* secure) {
   if (secure == nullptr) return grpc::InsecureServerCredentials();
   grpc::SslServerCredentialsOptions options;
@@ -81,6 +92,7 @@ void KeepGrpcRunning() {
     // Debian's abseil checks each of gRPC's locks for deadlocks, at a tenth of a small message's
     // cost.
     absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+    gpr_set_log_function(LogForGrpc);
     grpc_init();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   });
@@ -208,9 +220,12 @@ class Server::Call {
       auto entries = context_.method() == kSendTracebacks ? ReadTracebacks(Message())
                                                           : ReadSourceFiles(Message());
       if (!entries.ok()) {
-        const Reject reject{.reason = std::string(entries.status().message())};
-        spdlog::warn("refused from {}: {}", sender().host, reject.reason);
-        entries = std::vector<Entry>{reject};
+        entries = std::vector<Entry>{Reject{.reason = std::string(entries.status().message())}};
+      }
+      const auto refused = std::ranges::find_if(
+          *entries, [](const Entry& entry) { return std::holds_alternative<Reject>(entry); });
+      if (refused != entries->end()) {
+        spdlog::warn("refused from {}: {:?}", sender().host, std::get<Reject>(*refused).reason);
       }
       port_.owner.backend_.roster.Hold(sender(), *std::move(entries));
     }

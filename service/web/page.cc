@@ -68,8 +68,7 @@ absl::StatusOr<Subject> SubjectOf(const Request& request, store::Reader& reader,
   return subject;
 }
 
-absl::StatusOr<Response> Overview(const store::Location& location,
-                                  const std::optional<std::string>& address) {
+absl::StatusOr<Response> Overview(const store::Location& location, const Entrance& entrance) {
   HP_ASSIGN_OR_RETURN(const auto reader, store::OpenReader(location));
   HP_ASSIGN_OR_RETURN(const Attempts attempts, reader->Attempts());
   std::multimap<int64_t, Json, std::greater<>> by_time;
@@ -83,7 +82,9 @@ absl::StatusOr<Response> Overview(const store::Location& location,
   }
   Json runs = Json::array();
   for (auto& [time, run] : by_time) runs.push_back(std::move(run));
-  return http::JsonResponse({{"address", address ? Json(*address) : Json()},
+  return http::JsonResponse({{"address", entrance.address ? Json(*entrance.address) : Json()},
+                             {"native_address", entrance.native_address},
+                             {"needs_token", entrance.needs_token},
                              {"logdir", location.ToString()},
                              {"runs", runs}});
 }
@@ -253,7 +254,7 @@ std::string ContentType(std::string_view name) {
 
 }  // namespace
 
-void AddPageRoutes(const store::Location& location, const std::optional<std::string>& address,
+void AddPageRoutes(const store::Location& location, const Entrance& entrance,
                    http::Routes& routes) {
   for (const File& file : Files()) {
     routes.push_back({"GET", fmt::format("/{}", file.name == "index.html" ? "" : file.name),
@@ -262,7 +263,7 @@ void AddPageRoutes(const store::Location& location, const std::optional<std::str
                       }});
   }
   routes.push_back({"GET", "/page/overview",
-                    [location, address](const Request&) { return Overview(location, address); }});
+                    [location, entrance](const Request&) { return Overview(location, entrance); }});
 
   const auto diagnoses = std::make_shared<Diagnoses>();
   const auto add = [&](const char* method, const std::string& name,

@@ -5,11 +5,17 @@
 #include <string>
 
 #include "service/http/route.h"
+#include "service/store/store.h"
 
 namespace healthpill::web {
 
-// `address` is where trainers connect, if they can.
-void AddPageRoutes(const store::Location& location, const std::optional<std::string>& address,
-                   http::Routes& routes);
+// How trainers connect, for the page to show.
+struct Entrance {
+  std::optional<std::string> address;  // Nothing if they cannot.
+  std::string native_address;          // With TLS, if there is any.
+  bool needs_token = false;
+};
+
+void AddPageRoutes(const store::Location& location, const Entrance& entrance, http::Routes& routes);
 
 }  // namespace healthpill::web

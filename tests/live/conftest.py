@@ -108,6 +108,18 @@ def serve(tmp_path):
             server.kill()
 
 
+@pytest.fixture
+def preloading(tmp_path):
+    """Gives an environment in which these C functions replace the system's."""
+
+    def compile_(source):
+        command = ["cc", "-shared", "-fPIC", "-xc", "-o", tmp_path / "preload.so", "-"]
+        subprocess.run(command, input=source, text=True, check=True)
+        return os.environ | {"LD_PRELOAD": str(tmp_path / "preload.so")}
+
+    return compile_
+
+
 @pytest.fixture(scope="session")
 def browser():
     with sync_playwright() as playwright:

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import fcntl
 import io
 import json
 import math
@@ -14,7 +13,6 @@ import ssl
 import stat
 import struct
 import subprocess
-import sys
 import threading
 import unicodedata
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -23,7 +21,7 @@ from pathlib import Path
 import grpc
 import pytest
 import requests
-from conftest import HEALTHPILL, Server, send, wait_until
+from conftest import HEALTHPILL, send, wait_until
 from playwright.sync_api import expect
 
 import healthpill
@@ -171,38 +169,37 @@ def test_the_native_api_needs_the_token(serve, token):
     assert send(server, {}, TOKEN).stored_batches == 1
 
 
-def test_beyond_loopback_a_token_is_made_up_and_kept(tmp_path):
-    """In a network of its own, where every address is still only loopback."""
-    alone = ["unshare", "--map-root-user", "--net"]
-    if subprocess.run([*alone, "true"]).returncode != 0:
-        pytest.skip("this user may not make a network namespace")
-    paths = os.pathsep.join(sys.path)
-    code = "import sys, test_access; test_access.check_made_up_token(sys.argv[1])"
-    command = [*alone, sys.executable, "-c", code, tmp_path / "logs"]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, check=True, timeout=120)
+BIND_TO_LOOPBACK = """
+#include <arpa/inet.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int bind(int socket, const struct sockaddr* wanted, socklen_t size) {
+  struct sockaddr_in6 six = {AF_INET6, ((struct sockaddr_in*)wanted)->sin_port};
+  struct sockaddr_in four = {AF_INET, six.sin6_port, {htonl(INADDR_LOOPBACK)}};
+  inet_pton(AF_INET6, "::ffff:127.0.0.1", &six.sin6_addr);
+  const void* own = wanted->sa_family == AF_INET ? &four : (void*)&six;
+  int is_ip = wanted->sa_family == AF_INET || wanted->sa_family == AF_INET6;
+  return syscall(SYS_bind, socket, is_ip ? own : wanted, size);
+}"""
 
 
-def check_made_up_token(logdir):
-    assert Path("/proc/net/route").read_text().splitlines()[1:] == []
-    with socket.socket() as any_socket:  # As `ip link set lo up` does.
-        fcntl.ioctl(any_socket, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+def test_beyond_loopback_a_token_is_made_up_and_kept(serve, preloading, monkeypatch):
+    """The server asks for every address, and gets only loopback."""
     tokens = []
     for flags in (["--bind_all"], ["--host", "0.0.0.0", "--allow_from", "127.0.0.0/8"]):
-        server = Server(Path(logdir), flags)
-        try:
-            tokens.append(server.made_up_token)
-            assert f"export HEALTHPILL_TOKEN={tokens[-1]}\n" in server.banner
-            url = f"http://127.0.0.1:{server.url.rpartition(':')[2]}/page/overview"
-            assert requests.get(url).status_code == 401
-            assert requests.get(url, {"token": tokens[-1]}, headers={"Host": "any.example"}).ok
-            server.address = f"127.0.0.1:{server.port}"
-            with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
-                send(server, {})
-            os.environ["HEALTHPILL_TOKEN"] = tokens[-1]
-            log(server.address)
-            del os.environ["HEALTHPILL_TOKEN"]
-        finally:
-            server.kill()
+        monkeypatch.delenv("HEALTHPILL_TOKEN", raising=False)
+        server = serve(*flags, env=preloading(BIND_TO_LOOPBACK))
+        tokens.append(server.made_up_token)
+        assert f"export HEALTHPILL_TOKEN={tokens[-1]}\n" in server.banner
+        url = f"http://127.0.0.1:{server.url.rpartition(':')[2]}/page/overview"
+        assert requests.get(url).status_code == 401
+        assert requests.get(url, {"token": tokens[-1]}, headers={"Host": "any.example"}).ok
+        server.address = f"127.0.0.1:{server.port}"
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            send(server, {})
+        monkeypatch.setenv("HEALTHPILL_TOKEN", tokens[-1])
+        log(server.address)
+        server.kill()
     assert tokens[0] == tokens[1]
     assert re.fullmatch("[0-9a-f]{32}", tokens[0])
     assert len(server.pills()) == 4
@@ -466,6 +463,7 @@ def test_no_name_can_steer_a_terminal(serve):
         ["diagnose", "--run", "none"],
         ["show", HOSTILE],
         ["show", "mark"],
+        ["runs", HOSTILE],
         *(
             ["debug", *words, "--format", form]
             for words in (["break", HOSTILE], ["value"], ["value", HOSTILE], ["value", HOSTILE * 2])

@@ -248,10 +248,8 @@ def test_a_newer_store_is_refused_and_left_as_it_is(serve):
 
 
 @pytest.mark.parametrize(("name", "magic"), [("NFS", 0x6969), ("Lustre", 0x0BD00BD0), ("", 0xEF53)])
-def test_a_logdir_on_the_network_gets_a_warning(serve, tmp_path, name, magic):
-    shim = tmp_path / "statfs.so"
+def test_a_logdir_on_the_network_gets_a_warning(serve, preloading, name, magic):
     source = f"""#include <sys/vfs.h>
         int statfs(const char* path, struct statfs* out) {{ out->f_type = {magic}; return 0; }}"""
-    subprocess.run(["cc", "-shared", "-xc", "-o", shim, "-"], input=source, text=True, check=True)
-    log = serve(env={**os.environ, "LD_PRELOAD": str(shim)}).log()
+    log = serve(env=preloading(source)).log()
     assert f"is on {name}," in log if name else "a local disk" not in log

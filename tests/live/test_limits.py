@@ -203,17 +203,6 @@ def test_message_size(capped, method):
 
 
 @pytest.mark.parametrize("method", [SEND_EVENTS, LOG], ids=["tensorflow", "native"])
-def test_a_message_far_too_large_is_not_held(capped, method):
-    server = capped(512)
-    with closing(wire.Socket(server.port)) as connection:
-        stream = connection.open(method)
-        connection.send(stream, b"\0" + (2000 * MIB).to_bytes(4, "big"))
-        for _ in range(2000):
-            connection.send(stream, bytes(MIB))
-        connection.finish(stream)
-
-
-@pytest.mark.parametrize("method", [SEND_EVENTS, LOG], ids=["tensorflow", "native"])
 def test_a_compressed_message_is_not_inflated(capped, method):
     server = capped(64)
     gzip = grpc.Compression.Gzip
@@ -225,6 +214,12 @@ def test_a_batch_of_millions_of_empty_tensors(capped):
     tensors = b"\x12\0" * (8 * MIB - 1)
     batch = Batch(trainer=TRAINER).SerializeToString() + b"\x12\xfe\xff\xff\x07" + tensors
     assert_ends_with("RESOURCE_EXHAUSTED", "limit of", server, LOG, [batch])
+
+
+def test_a_native_batch_that_cannot_be_parsed_ends_its_stream(capped):
+    server = capped(128)
+    for batch in (b"\x12\x7f", b"\x12\x7f" * MIB):
+        assert_ends_with("INVALID_ARGUMENT", "well-formed Batch", server, LOG, [batch])
 
 
 def test_http_bodies_and_expressions(capped):

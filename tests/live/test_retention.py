@@ -74,6 +74,7 @@ def test_thinning_spares_failures_and_says_what_it_removed(serve):
     assert after["thinned_steps"] == removed
     assert logged_removals(server) == removed * WIDTH
     assert "--max_store_bytes" in server.command("runs").stdout
+    assert "removed the step that you mean" in server.command("diagnose", "--step", "101").stdout
     for field in ("verdict", "origin", "reached", "spread", "expected", "warnings"):
         assert after[field] == before[field]
     assert sum(file.stat().st_size for file in server.logdir.iterdir()) < 3.2 * MIB

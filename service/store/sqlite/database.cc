@@ -70,6 +70,11 @@ absl::StatusOr<Database> Database::Open(const std::filesystem::path& path, Acces
     return absl::UnavailableError(
         fmt::format("cannot open {:?}: {}", file, sqlite3_errmsg(connection)));
   }
+  // SQLite falls back to reading, and would fail only at the first write.
+  if (access == Access::kWrite && sqlite3_db_readonly(connection, "main") == 1) {
+    return absl::PermissionDeniedError(
+        fmt::format("{:?} is read-only; pick another folder with --logdir", file));
+  }
   sqlite3_busy_handler(connection, WaitForLock, nullptr);
   // With the log's files left in place, a reader needs no right to write to the folder.
   int persist = 1;
@@ -130,8 +135,10 @@ void Database::EndReading() {
 }
 
 void Database::Checkpoint() {
-  RunScript("PRAGMA journal_size_limit = 0; PRAGMA wal_checkpoint(PASSIVE)");
+  sqlite3_busy_handler(connection_.get(), nullptr, nullptr);
+  RunScript("PRAGMA wal_checkpoint(TRUNCATE)");
   TakeStatus().IgnoreError();  // The log is as safe a place.
+  sqlite3_busy_handler(connection_.get(), WaitForLock, nullptr);
 }
 
 void Binder::Bind(Blob blob) {

@@ -124,7 +124,7 @@ class Database {
   void BeginReading();
   void EndReading();
 
-  // Moves what the log holds into the main file, as far as readers allow.
+  // Moves what the log holds into the main file and empties it, as far as others allow at once.
   void Checkpoint();
 
   // By the last statement.

@@ -43,7 +43,10 @@
  */
 
 /** @typedef {{name: string, last_write: number, ranks: number[]}} Run */
-/** @typedef {{address: string | null, logdir: string, runs: Run[]}} Overview */
+/**
+ * @typedef {{address: string | null, native_address: string, needs_token: boolean,
+ *   logdir: string, runs: Run[]}} Overview
+ */
 /** @typedef {{id: number, name: string, role: string}} Tensor */
 /** @typedef {{rank: number, first: number, last: number, tensors: Tensor[]}} Listing */
 /** @typedef {{first: number, last: number, harmful: boolean, skipped: boolean}} Column */

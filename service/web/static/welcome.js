@@ -1,19 +1,22 @@
 // The page before there is any data: what to paste, and whether anything has connected.
 import { button, html } from "./dom.js";
 
-/** @param {string} address */
-const recipes = (address) => ({
+/**
+ * @param {string} address
+ * @param {string} native The same, or the one with TLS.
+ */
+const recipes = (address, native) => ({
   PyTorch: `import healthpill
 
-with healthpill.watch(model, optimizer, "${address}"):
+with healthpill.watch(model, optimizer, "${native}"):
     ...  # your training loop`,
   Keras: `import healthpill
 
-callback = healthpill.keras.Callback("${address}")
+callback = healthpill.keras.Callback("${native}")
 model.fit(x, y, callbacks=[callback])`,
   "JAX or NumPy": `import healthpill
 
-client = healthpill.Client("${address}")
+client = healthpill.Client("${native}")
 client.log(step, {"loss": loss, "grads": grads})`,
   "TensorFlow sessions": `from tensorflow.python import debug as tf_debug
 
@@ -37,7 +40,7 @@ function card([framework, code]) {
  * @param {import("./types.js").Overview} overview
  * @param {string | null} name The run that was asked for, or else the latest.
  */
-export function welcome({ address, logdir, runs }, name) {
+export function welcome({ address, native_address, needs_token, logdir, runs }, name) {
   let title = address ? "Waiting for a trainer." : "No data.";
   let state = address ? `Nothing has connected to ${address} yet.` : `${logdir} holds no run.`;
   if (runs.some((run) => run.name === name)) {
@@ -49,12 +52,13 @@ export function welcome({ address, logdir, runs }, name) {
     title = `There is no run ${name}.`;
     state = `It is not in ${logdir}. It will appear here if a trainer begins it.`;
   }
-  const cards = address && Object.entries(recipes(address.replace("grpc://", ""))).map(card);
+  const cards = address && Object.entries(recipes(address, native_address)).map(card);
   return html(
     "div",
     { class: "welcome" },
     html("h1", {}, title),
     html("p", { class: "faint", role: "status" }, state),
+    needs_token && html("p", { class: "faint" }, "Set HEALTHPILL_TOKEN for the Python package."),
     cards && html("div", { class: "recipes" }, cards),
   );
 }

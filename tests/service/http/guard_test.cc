@@ -6,9 +6,10 @@ namespace healthpill::http {
 namespace {
 
 TEST(GuardTest, WithoutATokenOnlyKnownNamesAreAnswered) {
-  const Guard guard{.hosts = {HostIn(" https://Proxy.example:8443/path ")}};
-  for (const char* host : {"localhost:6063", "LOCALHOST", "localhost.:1", "127.0.0.1:9",
-                           "127.8.8.8", "[::1]:6063", "proxy.example", "PROXY.example:80", ""}) {
+  const Guard guard{.proxies = {HostIn(" https://Proxy.example:8443/path ")}, .own_host = "node7"};
+  for (const char* host :
+       {"localhost:6063", "LOCALHOST", "localhost.:1", "127.0.0.1:9", "127.8.8.8", "[::1]:6063",
+        "proxy.example", "PROXY.example:80", "node7:1", ""}) {
     EXPECT_EQ(guard.Check({.host = host}), absl::OkStatus()) << host;
   }
   for (const char* host : {"evil.example", "localhost.evil.example", "127.0.0.1.evil.example:6063",
@@ -32,7 +33,7 @@ TEST(GuardTest, ATokenIsNeededWhateverTheName) {
 }
 
 TEST(GuardTest, OnlyOurOwnPageMayWrite) {
-  const Guard guard{.hosts = {"proxy.example"}};
+  const Guard guard{.proxies = {"proxy.example"}, .own_host = "localhost"};
   const auto may_write = [&](const char* origin, const char* site) {
     return guard.Check({"localhost:6063", origin, site, "", "", true}).ok();
   };

@@ -1,0 +1,102 @@
+// The kinds of flag that commands have. CLI11 is slow to compile, so this is for command_line.cc
+// alone.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "service/store/name_pattern.h"
+#include "service/store/record.h"
+
+namespace healthpill::cli {
+
+// The shell leaves a tilde alone after `--logdir=`, and inside quotes.
+inline std::string ExpandHome(const std::string& path) {
+  const char* home = std::getenv("HOME");  // NOLINT(concurrency-mt-unsafe): no thread has started.
+  const bool under_home = path == "~" || path.starts_with("~/");
+  return under_home && home != nullptr ? home + path.substr(1) : path;
+}
+
+inline std::string Trim(const std::string& text) {
+  return std::string(absl::StripAsciiWhitespace(text));
+}
+
+inline CLI::Option* AddPath(CLI::App& command, const std::string& flag, std::filesystem::path& path,
+                            const std::string& help) {
+  return command
+      .add_option_function<std::string>(
+          flag, [&](const std::string& typed) { path = ExpandHome(typed); }, help)
+      ->type_name("PATH");
+}
+
+template <class T>
+T Validated(const std::string& flag, absl::StatusOr<T> parsed) {
+  if (!parsed.ok()) throw CLI::ValidationError(flag, std::string(parsed.status().message()));
+  return *std::move(parsed);
+}
+
+template <class Pattern>
+void AddPattern(CLI::App& command, const std::string& flag, Pattern& pattern,
+                const std::string& help) {
+  const auto parse = [&pattern, flag](const std::string& regex) {
+    pattern = Validated(flag, NamePattern::Parse(regex));
+  };
+  command.add_option_function<std::string>(flag, parse, help)->type_name("REGEX");
+}
+
+// The first choice is the default.
+template <class Enum>
+void AddChoice(CLI::App& command, const std::string& flag, Enum& value,
+               const std::vector<std::pair<std::string, Enum>>& choices, const std::string& help) {
+  const auto choose = [&value, choices](const std::string& name) {
+    value = std::find_if(choices.begin(), choices.end(), [&](const auto& choice) {
+              return choice.first == name;
+            })->second;
+  };
+  command.add_option_function<std::string>(flag, choose, help)
+      ->transform(CLI::IsMember(choices, CLI::ignore_case).description(""))
+      ->type_name(absl::StrJoin(choices, "|",
+                                [](std::string* out, const auto& choice) { *out += choice.first; }))
+      ->default_str(choices[0].first);
+}
+
+inline void AddRole(CLI::App& command, std::optional<Role>& role, const std::string& help) {
+  std::vector<std::string> names;
+  names.reserve(kRoles);
+  for (size_t i = 0; i < kRoles; ++i) names.emplace_back(Name(static_cast<Role>(i)));
+  command
+      .add_option_function<std::string>(
+          "--role", [&role](const std::string& name) { role = ParseRole(name); }, help)
+      ->transform(CLI::IsMember(names, CLI::ignore_case).description(""))
+      ->type_name(absl::StrJoin(names, "|"));
+}
+
+inline CLI::Option* AddSize(CLI::App& command, const std::string& flag, size_t& bytes,
+                            const std::string& help) {
+  return command.add_option(flag, bytes, help)
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false).description(""))
+      ->type_name("SIZE")
+      ->default_str(std::to_string(bytes >> 20) + "MiB");
+}
+
+inline CLI::Validator AtLeast(int64_t least) {
+  return {[least](const std::string& text) {
+            int64_t value = 0;
+            const bool valid = CLI::detail::lexical_cast(Trim(text), value) && value >= least;
+            return valid ? ""
+                         : text + " is not a whole number of " + std::to_string(least) + " or more";
+          },
+          ""};
+}
+
+inline CLI::Validator IsPort() { return CLI::Range(0, 65535).description(""); }
+
+}  // namespace healthpill::cli
