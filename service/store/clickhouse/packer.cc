@@ -150,8 +150,9 @@ class Packer::Batch {
   void Add(const Trainer& trainer, const Reject& reject) {
     const uint64_t id =
         reject.step && reject.order ? Fingerprint(*reject.step, *reject.order) : version_;
+    // Its versions fall, so that it is the first of its repeats that stays.
     Append(parcel_[Table::kRejects], trainer.id, id, reject.step, reject.tensor, reject.reason,
-           version_);
+           ~version_);
   }
 
   void Add(const Trainer& trainer, const Drops& drops) { own_.Add(trainer.own_id, drops); }

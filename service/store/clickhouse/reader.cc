@@ -69,10 +69,12 @@ class ClickHouseReader final : public Reader {
   absl::StatusOr<std::vector<StoredAttempt>> AttemptsOf(
       const std::optional<std::string>& run) override {
     std::vector<StoredAttempt> attempts;
-    HP_RETURN_IF_ERROR(Select(kAttemptColumns, Table::kAttempts,
-                              fmt::format("FINAL {} ORDER BY run, rank, first_write_us, attempt",
-                                          run ? "WHERE run = " + Quote(*run) : ""),
-                              [&](Rows& row) { attempts.push_back(ReadAttempt(row)); }));
+    // An old cluster fails on FINAL without a condition.
+    const std::string condition = run ? "run = " + Quote(*run) : "id >= 0";
+    HP_RETURN_IF_ERROR(
+        Select(kAttemptColumns, Table::kAttempts,
+               fmt::format("FINAL WHERE {} ORDER BY run, rank, first_write_us, attempt", condition),
+               [&](Rows& row) { attempts.push_back(ReadAttempt(row)); }));
     // A rank may have been restarted on another node, and no collector knows of another's attempts.
     for (size_t i = 0; i < attempts.size(); ++i) {
       const bool follows = i > 0 && attempts[i - 1].run == attempts[i].run &&
@@ -200,7 +202,7 @@ class ClickHouseReader final : public Reader {
 
   Lists<RejectGroup> Rejects(AttemptSpan attempts) override {
     return OfAttempts<RejectGroup>(attempts, "min(step), tensor, reason, count()", Table::kRejects,
-                                   "GROUP BY attempt_id, tensor, reason ORDER BY min(version)",
+                                   "GROUP BY attempt_id, tensor, reason ORDER BY max(version) DESC",
                                    [](const StoredAttempt&, Rows& row) -> RejectGroup {
                                      return {{row.OptionalInt(), row.Text(), row.Text()},
                                              row.Int()};
