@@ -5,6 +5,7 @@
 #include <re2/re2.h>
 
 #include <chrono>
+#include <csignal>
 #include <cstdlib>
 #include <set>
 #include <utility>
@@ -25,6 +26,27 @@ constexpr size_t kLongestError = 400;
 constexpr const char* kQuerySettings =
     "wait_end_of_query=1&max_query_size=100000000&max_ast_elements=10000000&"
     "max_expanded_ast_elements=10000000";
+
+// While it lives, a server that hangs up on this thread causes an error, and does not end the
+// process. Commands keep the signal for their output, so that `| head` stops them.
+class NoSigpipe {
+ public:
+  NoSigpipe() {
+    sigemptyset(&sigpipe_);
+    sigaddset(&sigpipe_, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &sigpipe_, &usual_);
+  }
+
+  ~NoSigpipe() {
+    const timespec at_once{};
+    sigtimedwait(&sigpipe_, nullptr, &at_once);
+    pthread_sigmask(SIG_SETMASK, &usual_, nullptr);
+  }
+
+ private:
+  sigset_t sigpipe_{};
+  sigset_t usual_{};
+};
 
 std::string FromEnvironment(const char* name, const char* otherwise) {
   const char* value = secure_getenv(name);
@@ -107,6 +129,7 @@ absl::Status Client::Insert(const std::string& table, const std::string& rows) {
 }
 
 absl::Status Client::Ping() {
+  const NoSigpipe no_sigpipe;
   http_->set_connection_timeout(std::chrono::seconds(1));
   http_->set_read_timeout(std::chrono::seconds(1));
   const httplib::Result result = http_->Get("/ping");
@@ -118,6 +141,7 @@ absl::Status Client::Ping() {
 void Client::Abort() { http_->stop(); }
 
 absl::StatusOr<std::string> Client::Post(const std::string& parameters, const std::string& body) {
+  const NoSigpipe no_sigpipe;
   httplib::Result result = http_->Post("/?" + parameters, body, "application/octet-stream");
   if (!result) return NoAnswer(address_, result.error());
   if (result->status != 200) return Refusal(address_, *result);

@@ -17,6 +17,8 @@ namespace {
 
 constexpr auto kRetryPause = std::chrono::seconds(1);
 constexpr auto kPauseBetweenPings = std::chrono::milliseconds(300);
+// While closing. A host that answers pings may be waiting for another shard, which does not.
+constexpr auto kLongestStall = std::chrono::seconds(15);
 
 class Collector final : public Sink {
  public:
@@ -49,8 +51,16 @@ class Collector final : public Sink {
       if (std::exchange(closing_, true)) return;
     }
     changed_.notify_one();
+    int64_t left = outbox_->bytes();
+    auto last_progress = std::chrono::steady_clock::now();
     while (sending_.wait_for(kPauseBetweenPings) != std::future_status::ready) {
-      if (!Client(client_.address()).Ping().ok()) client_.Abort();
+      const auto now = std::chrono::steady_clock::now();
+      if (const int64_t before = std::exchange(left, outbox_->bytes()); left < before) {
+        last_progress = now;
+      }
+      if (now - last_progress > kLongestStall || !Client(client_.address()).Ping().ok()) {
+        client_.Abort();
+      }
     }
     outbox_->Close();
     if (outbox_->bytes() == 0) return;
