@@ -206,12 +206,9 @@ absl::Status NoteLosses(store::Reader& reader, store::AttemptSpan attempts, Diag
 
 absl::Status NoteRank(Rank& rank, std::optional<int64_t> only, Diagnosis& diagnosis) {
   const Detector& detector = rank.detector;
-  int64_t steps = 0;
-  for (const store::StoredStep& step : detector.steps()) {
-    if (step.records == 0 || (only && step.number != only)) continue;
-    ++steps;
-    diagnosis.records += step.records * std::ssize(rank.attempts);
-  }
+  const int64_t steps = std::ranges::count_if(detector.steps(), [&](const store::StoredStep& step) {
+    return step.records > 0 && step.number == only.value_or(step.number);
+  });
   diagnosis.steps = std::max(diagnosis.steps, steps);
 
   if (diagnosis.skipped_steps.empty()) diagnosis.skipped_steps = detector.skipped_steps();
@@ -296,6 +293,9 @@ absl::StatusOr<Diagnosis> Diagnose(store::Reader& reader,
   Diagnosis diagnosis{.run = attempts[0].run, .ranks = std::ssize(latest)};
   HP_RETURN_IF_ERROR(NoteFailedAttempts(reader, attempts, latest, diagnosis));
   HP_RETURN_IF_ERROR(NoteLosses(reader, latest, diagnosis));
+  HP_ASSIGN_OR_RETURN(
+      diagnosis.records,
+      reader.CountRecords(latest, step ? store::Interval{*step, *step} : store::Interval()));
   HP_ASSIGN_OR_RETURN(std::deque<Rank> ranks, ExamineRanks(reader, latest, step));
   for (Rank& rank : ranks) HP_RETURN_IF_ERROR(NoteRank(rank, step, diagnosis));
   HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, reader.TensorsOf(diagnosis.run));

@@ -49,9 +49,13 @@ store::Excuses ExcusesFrom(const Detector& detector, bool judges_one_step) {
   if (const std::optional<Failure>& failure = detector.failure()) {
     excuses.skips_before = std::min(excuses.skips_before, failure->snapshot.step().iteration);
     // The next step may be what shows that the damage lasts.
-    const auto next = std::ranges::upper_bound(detector.steps(), failure->snapshot.step().number,
-                                               {}, &Step::number);
-    if (next != detector.steps().end()) excuses.all_after = next->iteration;
+    const Step& failed = failure->snapshot.step();
+    const auto next = std::ranges::upper_bound(detector.steps(), failed.number, {}, &Step::number);
+    if (failure->reached && failure->reached->step == failed.number) {
+      excuses.all_after = failed.iteration;
+    } else if (next != detector.steps().end()) {
+      excuses.all_after = next->iteration;
+    }
   }
   return excuses;
 }

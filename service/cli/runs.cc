@@ -92,9 +92,7 @@ absl::Status DeleteRun(const DeleteOptions& options, Terminal terminal) {
   if (options.run.empty()) return absl::InvalidArgumentError("the run's name is empty");
   HP_ASSIGN_OR_RETURN(const auto reader, store::OpenReader(options.store));
   HP_ASSIGN_OR_RETURN(const auto attempts, AttemptsOfRun(*reader, options.run));
-  HP_ASSIGN_OR_RETURN(const auto digests, reader->Digests(attempts, {}));
-  int64_t records = 0;
-  for (const std::vector<store::Digest>& all : digests) records += all.empty() ? 0 : all[0].records;
+  HP_ASSIGN_OR_RETURN(const int64_t records, reader->CountRecords(attempts));
   HP_RETURN_IF_ERROR(store::DeleteRun(options.store, attempts));
   fmt::print(terminal.out, "Deleted run {}: {} of {}.\n", Printable(attempts[0].run),
              Counted(records, "record"), Counted(std::ssize(attempts), "trainer"));

@@ -35,6 +35,15 @@ absl::StatusOr<std::vector<StoredStep>> Reader::Steps(const StoredAttempt& attem
   return OnlyList(StepsOfEach({&attempt, 1}, numbers));
 }
 
+absl::StatusOr<int64_t> Reader::CountRecords(AttemptSpan attempts, Interval steps) {
+  HP_ASSIGN_OR_RETURN(const auto digests, Digests(attempts, {steps}));
+  int64_t records = 0;
+  for (const std::vector<Digest>& parts : digests) {
+    for (const Digest& part : parts) records += part.records;
+  }
+  return records;
+}
+
 absl::StatusOr<std::vector<Record>> Reader::Records(const StoredAttempt& attempt, int64_t step) {
   const StepKey key{&attempt, step};
   return OnlyList(RecordsOfEach({&key, 1}, std::nullopt, /*only_bad=*/false));

@@ -104,7 +104,8 @@ struct Digest {
   Interval bad_numbers;    // Of the steps with bad records, if there are any.
   double worst_share = 0;  // Of a step's records that are bad.
   bool skipped = false;    // Whether the trainer says so of any step.
-  // Equal, within one query, for attempts whose steps agree in every field.
+  // Equal, within one query, for attempts whose steps agree in every field. Where the trainer gives
+  // a step's outcome, it matters only whether there are records: experts and branches vary.
   uint64_t story = 0;
 };
 
@@ -147,6 +148,7 @@ class Reader {
 
   // One for each part that has steps, in ascending order.
   virtual Lists<Digest> Digests(AttemptSpan attempts, const DigestQuery& query) = 0;
+  absl::StatusOr<int64_t> CountRecords(AttemptSpan attempts, Interval steps = {});
 
   // In their order.
   virtual Lists<Record> RecordsOfEach(std::span<const StepKey> steps, const TensorIds& tensors,

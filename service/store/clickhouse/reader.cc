@@ -97,7 +97,7 @@ class ClickHouseReader final : public Reader {
         "0), "
         "max(bad_records / greatest(records, 1)), max(ifNull(skipped, 0)), "
         "sum(sipHash64(step, iteration, ifNull(graph, -1), ended, ifNull(skipped, 2), filtered, "
-        "records, {}))",
+        "if(isNull(skipped), records, least(records, toInt64(1))), {}))",
         query.steps.first, query.part_width, PatternUnlessExcused(query.excuses));
     return OfAttempts<Digest>(
         attempts, columns, Table::kSteps,

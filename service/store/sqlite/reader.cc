@@ -64,9 +64,9 @@ void AddToDigest(const StoredStep& step, const Excuses& excuses, Digest& digest)
       std::ranges::count(excuses.harmless_patterns, step.pattern) > 0) {
     pattern = 0;
   }
-  digest.story +=
-      Fingerprint(step.number, step.iteration, step.graph.value_or(-1), step.ended,
-                  step.skipped.has_value(), skipped, step.filtered, step.records, pattern);
+  const int64_t records = step.skipped ? std::min<int64_t>(step.records, 1) : step.records;
+  digest.story += Fingerprint(step.number, step.iteration, step.graph.value_or(-1), step.ended,
+                              step.skipped.has_value(), skipped, step.filtered, records, pattern);
 }
 
 class SqliteReader final : public Reader {

@@ -46,6 +46,26 @@ TEST_F(ManyRanksTest, TheCulpritStandsOutFromMasksOverflowsAndWreckage) {
   EXPECT_EQ(story_.Diagnose(8).origin->attempt.rank, 19);
 }
 
+TEST_F(ManyRanksTest, RanksThatRouteToOtherExpertsHaveOneStory) {
+  int64_t records = 0;
+  for (int step = 0; step < 6; ++step) {
+    for (int rank = 0; rank < kRanks; ++rank) {
+      const double value = step > 4 || (step == 4 && rank == 13) ? NAN : 1;
+      std::vector<Seen> tensors = {{"router", {value}}};
+      for (int expert = 0; expert < 5; ++expert) {
+        if ((rank >> expert) % 2 == 1) tensors.push_back({std::to_string(expert), {value}});
+      }
+      tensors.push_back(Weight("w", {step >= 4 ? NAN : 1.0 * step}));
+      records += std::ssize(tensors);
+      story_.Step(tensors, rank);
+      story_.Skip(rank, /*skipped=*/false);
+    }
+  }
+  EXPECT_EQ(story_.Origin(), "13/4 router:0");
+  EXPECT_EQ(story_.Diagnose().records, records);
+  EXPECT_EQ(RanksExamined(), 2);
+}
+
 TEST_F(ManyRanksTest, ACollapseOverOneRanksGradientsIsNotExcused) {
   for (int step = 0; step < 20; ++step) {
     for (int rank = 0; rank < kRanks; ++rank) {

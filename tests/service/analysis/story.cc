@@ -40,8 +40,8 @@ void Story::Step(const std::vector<Seen>& tensors, int64_t rank) {
   state.iteration += state.attempt->every;
 }
 
-void Story::Skip(int64_t rank) {
-  ranks_[rank].last_step.skipped = true;
+void Story::Skip(int64_t rank, bool skipped) {
+  ranks_[rank].last_step.skipped = skipped;
   writer_->Write(ranks_[rank].attempt, ranks_[rank].last_step);
 }
 

@@ -46,8 +46,8 @@ class Story {
   // Call it before the first step, and commit the last while the monitor lives.
   void Tell(Monitor& monitor) { after_commit_ = std::bind_front(&Monitor::Notice, &monitor); }
 
-  // Says of the rank's last step that its update was left out.
-  void Skip(int64_t rank = 0);
+  // Says of the rank's last step that its update was left out, or that it was not.
+  void Skip(int64_t rank = 0, bool skipped = true);
 
   void Commit();
   Diagnosis Diagnose(std::optional<int64_t> step = std::nullopt);
