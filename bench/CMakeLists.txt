@@ -16,6 +16,9 @@ target_link_libraries(discard_server PRIVATE PkgConfig::grpc)
 add_executable(store_bench store_bench.cc)
 target_link_libraries(store_bench PRIVATE fmt::fmt healthpill_analysis)
 
+add_executable(wide_job wide_job.cc)
+target_link_libraries(wide_job PRIVATE fmt::fmt healthpill_store)
+
 if(HEALTHPILL_WITH_CUDA)
   target_sources(kernel_bench PRIVATE cub_sum.cu gpu_bench.cc)
   target_compile_definitions(kernel_bench PRIVATE HEALTHPILL_WITH_CUDA)

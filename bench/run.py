@@ -7,14 +7,18 @@ import argparse
 import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
+
+from clickhouse import ClickHouse
 
 import servers
-from servers import BUILD, Server, output_of
+from servers import BUILD, HEALTHPILL, Server, output_of
 from table import Row, Target, at_most, markdown, ratio_of_at_least, ratio_of_at_most
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
@@ -175,7 +179,37 @@ def store() -> Iterator[Row]:
     yield row("diagnosis", "ms", "diagnosis_seconds", 1e3, at_most(1000))
 
 
-GROUPS = {group.__name__: group for group in (kernels, wire, memory, tensorflow, torch, store)}
+def diagnosis_seconds(store: list[str], planted: dict[str, object], pills: int) -> float:
+    start = timeit.default_timer()
+    command = [str(HEALTHPILL), "diagnose", "--format", "json", *store]
+    diagnosis = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    if not diagnosis["origin"].items() >= planted.items() or diagnosis["records"] != pills:
+        raise RuntimeError(f"{planted} was planted among {pills} pills, and not found")
+    return timeit.default_timer() - start
+
+
+def cluster() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder, ClickHouse(Path(folder)) as database:
+        logdir = Path(folder, "sqlite")
+        theirs = json.loads(output_of(BUILD / "bench/wide_job", logdir))
+        ours = json.loads(output_of(BUILD / "bench/wide_job", f"{folder}/outbox", database.url))
+        pills, planted = ours["pills"], ours["origin"]
+        stores = (["--store", database.url], ["--logdir", str(logdir)])
+        times = in_turns(5, *(partial(diagnosis_seconds, each, planted, pills) for each in stores))
+        if int(database.query("SELECT count() FROM healthpill.healthpill_records")) != pills:
+            raise RuntimeError(f"{pills} pills were sent, and not as many were stored")
+        size = int(database.query("SELECT sum(bytes_on_disk) FROM system.parts WHERE active"))
+        their_size = sum(file.stat().st_size for file in logdir.iterdir())
+    rate, their_rate = (pills / job["seconds"] / 1e3 for job in (ours, theirs))
+    work = "1,024 ranks in ClickHouse: writing"
+    yield Row(work, "k/s", rate, "SQLite", their_rate, Target("value", ">=", 300))
+    yield Row("the same: diagnosis", "ms", times[0] * 1e3, "SQLite", times[1] * 1e3, at_most(2000))
+    yield Row("the same: size", "B/pill", size / pills, "SQLite", their_size / pills)
+
+
+GROUPS = {
+    group.__name__: group for group in (kernels, wire, memory, tensorflow, torch, store, cluster)
+}
 
 
 def main() -> None:
