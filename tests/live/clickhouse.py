@@ -148,9 +148,8 @@ class ClickHouse:
             raise RuntimeError(error.read().decode(errors="replace")) from None
 
     def hang(self) -> None:
-        """It goes on taking connections, and answers none."""
-        for process in self.processes:
-            process.send_signal(signal.SIGSTOP)
+        """The last shard goes on taking connections, and answers none."""
+        self.processes[-1].send_signal(signal.SIGSTOP)
 
     def kill(self) -> None:
         for process in self.processes:

@@ -18,7 +18,7 @@ namespace {
 constexpr auto kRetryPause = std::chrono::seconds(1);
 constexpr auto kPauseBetweenPings = std::chrono::milliseconds(300);
 // While closing. A host that answers pings may be waiting for another shard, which does not.
-constexpr auto kLongestStall = std::chrono::seconds(15);
+constexpr auto kLongestStall = std::chrono::seconds(10);
 
 class Collector final : public Sink {
  public:

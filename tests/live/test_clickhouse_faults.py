@@ -1,0 +1,153 @@
+"""Nothing is lost or doubled when ClickHouse or a collector is killed, stopped or cut off."""
+
+# ruff: noqa: F401, F811 (fixtures are imported)
+
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import wire
+from collectors import (
+    WIDTH,
+    assert_counted,
+    assert_same,
+    collect,
+    count,
+    counting,
+    database,
+    engine,
+    job,
+    no_credentials,
+    on_every_engine,
+    pills,
+    read,
+    run,
+    settle,
+    terminate,
+    url,
+)
+from conftest import wait_until
+from healthpill.v1.collector_pb2 import Acknowledgement, Batch
+from wire import PATIENCE
+
+
+@pytest.mark.parametrize("engine", ["debian", "shards"])
+def test_clickhouse_killed_under_load_loses_and_doubles_nothing(database, url, collect):
+    collector, done, acknowledged = collect(url), threading.Event(), [0]
+
+    def train():
+        stream = wire.Stream(collector, wire.LOG)
+        while not done.wait(0.001):
+            stream.send(Batch(**counting(acknowledged[0])).SerializeToString())
+            acknowledged[0] = Acknowledgement.FromString(next(stream.replies)).stored_batches
+        stream.close()
+
+    def stored():
+        return int(database.query("SELECT count() FROM `my-runs`.healthpill_records"))
+
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(train)
+        try:
+            for outage in range(1, 4):
+                wait_until(lambda rows=acknowledged[0] * WIDTH: stored() > rows)
+                database.kill()
+                wait_until(lambda steps=acknowledged[0]: acknowledged[0] > steps + 50)
+                wait_until(lambda n=outage: collector.log().count("Training goes on") >= n)
+                database.start()
+                wait_until(lambda n=outage: collector.log().count("is back") >= n)
+        finally:
+            done.set()
+        training.result()
+    settle(collector)
+    assert_counted(url, acknowledged[0])
+
+
+def test_a_collector_catches_up_across_its_own_restarts(database, url, collect):
+    database.kill()
+    collector = collect(url)
+    count(collector, range(10))
+    collector.kill()
+    collector = collect(url)
+    count(collector, range(5, 20))
+    terminate(collector)
+    assert re.search(r"\d+ bytes have not reached ClickHouse", collector.log())
+    assert "does not answer" in run("runs", "--store", url).stderr
+    collector = collect(url)
+    database.start()
+    settle(collector)
+    assert_counted(url, 20)
+
+
+def test_sigterm_sends_what_is_held(database, collect):
+    url = database.url_of("runs", batch_seconds=600)
+    collector = collect(url)
+    count(collector, range(10))
+    assert pills(url) == []
+    terminate(collector)
+    assert_counted(url, 10)
+    assert "have not reached" not in collector.log()
+
+
+@pytest.mark.parametrize("engine", ["debian", "shards"])
+def test_a_hung_clickhouse_holds_up_neither_training_nor_sigterm(database, url, collect):
+    collector = collect(url)
+    database.hang()
+    count(collector, range(10))
+    wire.send_batches(collector, job(0, culprit=0))  # The live diagnosis will hang too.
+    terminate(collector)
+    assert re.search(r"\d+ bytes have not reached ClickHouse", collector.log())
+    collector = collect(url)
+    database.kill()
+    database.start()
+    settle(collector)
+    read(url, "delete", "job")
+    assert_counted(url, 10)
+
+
+@contextmanager
+def losing_an_answer(port):
+    """Gives the port of a proxy that loses the answer to a parcel's last insert, once."""
+    lost = threading.Event()
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            upstream = HTTPConnection("127.0.0.1", port, PATIENCE)
+            upstream.request(self.command, self.path, body)
+            with upstream.getresponse() as response:
+                answer = response.read()
+            upstream.close()
+            if "healthpill_attempts" in self.path and not lost.is_set():
+                lost.set()
+                return
+            self.send_response_only(response.status)
+            self.end_headers()
+            self.wfile.write(answer)
+
+        do_GET = do_POST
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.02], daemon=True).start()
+        yield proxy.server_port
+        proxy.shutdown()
+
+
+@on_every_engine
+def test_an_insert_whose_answer_is_lost_is_counted_once(database, url, collect, serve):
+    sqlite = serve()
+    terminate(collect(url))  # It makes the tables, since the proxy is on only one host.
+    with losing_an_answer(database.port) as port:
+        collector = collect(url.replace(f":{database.port}/", f":{port}/"))
+        for shard in range(len(database.hosts)):
+            database.query("SYSTEM STOP MERGES", shard)
+        for server in (sqlite, collector):
+            wire.send_batches(server, job(0, culprit=0))
+        settle(collector)
+    assert int(database.query("SELECT count() FROM `my-runs`.healthpill_records")) > 8 * 3
+    assert_same(url, sqlite, "pills", "--format", "jsonl")
+    assert_same(url, sqlite, "diagnose", "--format", "json")
+    assert_same(url, sqlite, "runs")
