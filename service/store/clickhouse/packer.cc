@@ -10,7 +10,6 @@
 #include "service/store/rows.h"
 
 namespace healthpill::store::clickhouse {
-namespace {
 
 // Of each attempt. A trainer sends again only what was not acknowledged, which is far less.
 constexpr int64_t kStepsRemembered = 1 << 14;
@@ -41,8 +40,6 @@ class Orders {
  private:
   std::vector<int64_t> ends_;
 };
-
-}  // namespace
 
 // One transaction's work.
 class Packer::Batch {
