@@ -13,6 +13,14 @@ bool IsOneOf(std::string_view op, std::initializer_list<std::string_view> ops) {
   return std::ranges::count(ops, op) > 0;
 }
 
+// On some CPUs TensorFlow swaps ops for oneDNN's: Softmax becomes _MklSoftmax.
+std::string WithoutOneDnn(std::string_view op) {
+  for (const std::string_view prefix : {"_MklNative", "_Mkl"}) {
+    if (op.starts_with(prefix)) return std::string(op.substr(prefix.size()));
+  }
+  return std::string(op);
+}
+
 // The pill of no values if it is unknown.
 Pill InputPill(const Origin& origin, size_t index) {
   const bool known = index < origin.inputs.size() && origin.inputs[index].record;
@@ -70,7 +78,7 @@ std::string Why(const Origin& origin, bool is_first_step) {
   // The names of a forward pass's ops say little of their derivatives.
   if (!origin.through.empty() && IsGradient(origin.record.role)) return "";
   const std::vector<std::string> ops =
-      origin.through.empty() ? std::vector{origin.op} : origin.through;
+      origin.through.empty() ? std::vector{WithoutOneDnn(origin.op)} : origin.through;
   // Of several ops in a row, any may be at fault.
   const std::string op = ops.size() == 1 ? ops[0] : "";
   if (std::string why = OutsideItsDomain(origin, op); !why.empty()) return why;

@@ -211,7 +211,7 @@ Lines NoteLines(const Diagnosis& diagnosis) {
 Lines LossLines(const Drops& drops, const Gap& gap, int64_t thinned_steps) {
   Lines lines;
   if (drops.records > 0) {
-    lines.push_back(fmt::format("the trainer dropped {} of {} while the server was slow or away",
+    lines.push_back(fmt::format("trainers dropped {} of {} while the server was slow or away",
                                 Counted(drops.records, "record"), Counted(drops.steps, "step")));
   }
   if (gap.records > 0) {

@@ -35,12 +35,14 @@ bool ReadBody(const httplib::Request& raw, const httplib::ContentReader& read, s
   std::string* text = &request.body;
   size_t size = 0;
   const auto append = [&](const char* data, size_t length) {
-    if ((size += length) <= limit) text->append(data, length);
+    size += length;
+    if (size <= limit) text->append(data, length);
     return size <= 16 * kMaxBodyBytes;
   };
   if (raw.is_multipart_form_data()) {
     const auto begin_field = [&](const httplib::MultipartFormData& field) {
-      if ((size += field.name.size() + sizeof field) <= limit) text = &request.fields[field.name];
+      size += field.name.size() + sizeof field;
+      if (size <= limit) text = &request.fields[field.name];
       return size <= limit;
     };
     return read(begin_field, append) && size <= limit;

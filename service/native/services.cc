@@ -22,20 +22,25 @@ namespace {
 namespace health = grpc::health::v1;
 
 // Two bytes on the wire can be an element of a list, and so hundreds in memory.
-absl::Status CountParts(SliceReader message, const google::protobuf::Descriptor& type,
-                        size_t& parts) {
-  return tfdbg::wire::Walk(message, [&](const tfdbg::wire::Field& sent) {
-    const auto* field = type.FindFieldByNumber(static_cast<int>(sent.tag >> 3));
-    if (field == nullptr || field->is_repeated()) ++parts;
-    if (field != nullptr && field->is_packable()) parts += sent.bytes.size();
-    if (parts > kMaxBatchParts) {
+absl::Status CheckParts(SliceReader batch) {
+  std::vector<std::pair<SliceReader, const google::protobuf::Descriptor*>> unread = {
+      {batch, v1::Batch::descriptor()}};
+  for (size_t parts = 0; !unread.empty();) {
+    const auto [message, type] = unread.back();
+    unread.pop_back();
+    HP_RETURN_IF_ERROR(tfdbg::wire::Walk(message, [&, type = type](const tfdbg::wire::Field& sent) {
+      const auto* field = type->FindFieldByNumber(static_cast<int>(sent.tag >> 3));
+      const auto* inner = field != nullptr ? field->message_type() : nullptr;
+      if (inner != nullptr) unread.emplace_back(sent.bytes, inner);
+      if (field == nullptr || field->is_repeated() || inner != nullptr) ++parts;
+      if (field != nullptr && field->is_packable()) parts += sent.bytes.size();
+      if (parts <= kMaxBatchParts) return absl::OkStatus();
       return absl::ResourceExhaustedError(
-          fmt::format("a batch is past the limit of {} tensors, dimensions, nodes and their like",
+          fmt::format("a batch is past the limit of {} tensors, pills, dimensions and their like",
                       kMaxBatchParts));
-    }
-    if (field == nullptr || field->message_type() == nullptr) return absl::OkStatus();
-    return CountParts(sent.bytes, *field->message_type(), parts);
-  });
+    }));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Parse(grpc::ByteBuffer& message, v1::Batch& batch) {
@@ -49,9 +54,7 @@ absl::Status Parse(grpc::ByteBuffer& message, v1::Batch& batch) {
     for (const grpc::Slice& owner : owners) {
       slices.push_back(std::as_bytes(std::span(owner.begin(), owner.size())));
     }
-    size_t parts = 0;
-    HP_RETURN_IF_ERROR(tfdbg::wire::Explained(
-        CountParts(SliceReader(slices), *v1::Batch::descriptor(), parts), kMalformed));
+    HP_RETURN_IF_ERROR(tfdbg::wire::Explained(CheckParts(SliceReader(slices)), kMalformed));
   }
   if (grpc::SerializationTraits<v1::Batch>::Deserialize(&message, &batch).ok())
     return absl::OkStatus();

@@ -81,7 +81,8 @@ void Stream::Describe(const v1::Batch& batch) {
 }
 
 absl::Status Stream::CheckNode(const v1::Node& node) {
-  if ((outline_bytes_ += sizeof(Node) + node.ByteSizeLong()) > kMaxGraphBytes) {
+  outline_bytes_ += sizeof(Node) + node.ByteSizeLong();
+  if (outline_bytes_ > kMaxGraphBytes) {
     return absl::ResourceExhaustedError(fmt::format(
         "this and later nodes are past the limit of {} bytes for a graph", kMaxGraphBytes));
   }

@@ -28,7 +28,7 @@ inline constexpr int kMaxMessageBytes = 256 << 20;  // Tensors come in chunks, b
 inline constexpr int kMaxStreams = 4096;            // Open at once, of each protocol.
 inline constexpr size_t kMaxTensorsInFlight = 1024;  // Begun and not ended, on one stream.
 inline constexpr size_t kMaxTensors = 1'000'000;     // Distinct ones, of one trainer.
-inline constexpr size_t kMaxBatchParts = 1'000'000;  // Elements of a native batch's lists.
+inline constexpr size_t kMaxBatchParts = 1'000'000;  // Within one native batch.
 inline constexpr size_t kMaxBodyBytes = 16 << 20;    // A form may name every node of a large graph.
 inline constexpr size_t kMaxHttpConnections = 512;   // Answered at once. Others wait.
 

@@ -18,7 +18,7 @@ constexpr auto kRoleNames = std::to_array<std::string_view>(
 
 size_t BytesOfNames(const std::vector<std::string>& names) {
   size_t bytes = 0;
-  for (const std::string& name : names) bytes += sizeof name + name.size();
+  for (const std::string& name : names) bytes += sizeof(std::string) + name.size();
   return bytes;
 }
 

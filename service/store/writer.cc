@@ -179,8 +179,9 @@ void Writer::Discard(std::vector<Item>& items) {
     if (const auto* record = std::get_if<Record>(&item.entry)) {
       gaps_[item.attempt].Add({1, record->step, record->step, std::string(failure_.message())});
       ++discarded;
-    } else if (IsSentOnce(item.entry) && (spared_bytes += BytesOf(item.entry)) < kQueueBytes) {
-      spared_.push_back(std::move(item));
+    } else if (IsSentOnce(item.entry)) {
+      spared_bytes += BytesOf(item.entry);
+      if (spared_bytes < kQueueBytes) spared_.push_back(std::move(item));
     }
   }
   const std::scoped_lock lock(mutex_);

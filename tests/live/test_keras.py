@@ -178,7 +178,15 @@ def test_steps_that_the_loss_scaler_skips_are_marked_and_healthy(serve):
     assert last["head/kernel", "local_gradient"]["max"] == last["head/kernel", "gradient"]["max"]
 
 
-def test_accumulated_gradients_are_applied_once_and_weights_do_not_look_frozen(serve):
+@pytest.fixture
+def unfused():
+    """With oneDNN, fusing ops changes the last bits."""
+    tf.config.optimizer.set_experimental_options({"remapping": False})
+    yield
+    tf.config.optimizer.set_experimental_options({"remapping": True})
+
+
+def test_accumulated_gradients_are_applied_once_and_weights_do_not_look_frozen(serve, unfused):
     def accumulating():
         return make_model(lambda: keras.optimizers.SGD(0.1, gradient_accumulation_steps=6))
 

@@ -2,44 +2,20 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <map>
 #include <vector>
 
+#include "service/store/clickhouse/orders.h"
 #include "service/store/fingerprint.h"
 #include "service/store/rows.h"
 
 namespace healthpill::store::clickhouse {
+namespace {
 
 // Of each attempt. A trainer sends again only what was not acknowledged, which is far less.
 constexpr int64_t kStepsRemembered = 1 << 14;
 
-// The orders that one step has had, as the first and last of each stretch, in ascending order.
-class Orders {
- public:
-  explicit Orders(const std::string& text) : ends_(DecodeShape(text)) {}
-
-  std::string Encode() const { return EncodeShape(ends_); }
-
-  // Whether it is new.
-  bool Insert(int64_t order) {
-    auto next = std::ranges::lower_bound(ends_, order);
-    if ((next - ends_.begin()) % 2 == 1 || (next != ends_.end() && *next == order)) return false;
-    const bool extends_earlier = next != ends_.begin() && *(next - 1) == order - 1;
-    const bool extends_later = next != ends_.end() && *next == order + 1;
-    if (extends_earlier && extends_later) {
-      ends_.erase(next - 1, next + 1);
-    } else if (extends_earlier || extends_later) {
-      *(extends_earlier ? next - 1 : next) = order;
-    } else {
-      ends_.insert(next, 2, order);
-    }
-    return true;
-  }
-
- private:
-  std::vector<int64_t> ends_;
-};
+}  // namespace
 
 // One transaction's work.
 class Packer::Batch {
@@ -187,7 +163,11 @@ class Packer::Batch {
 
   void Prune() {
     packer_.steps_since_pruning_ = 0;
-    std::vector<std::pair<int64_t, int64_t>> cuts;
+    struct Cut {
+      int64_t id;
+      int64_t step;
+    };
+    std::vector<Cut> cuts;
     database_.ForEach(
         "SELECT id, (SELECT step FROM steps WHERE attempt_id = id ORDER BY step DESC LIMIT 1 "
         "OFFSET ?) "

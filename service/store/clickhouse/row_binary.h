@@ -3,7 +3,6 @@
 
 #include <bit>
 #include <cstdint>
-#include <cstring>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -77,7 +76,7 @@ class Rows {
   T Number() {
     T number{};
     const std::string_view taken = Take(sizeof number);
-    if (!is_torn_) std::memcpy(&number, taken.data(), sizeof number);
+    if (!is_torn_) taken.copy(reinterpret_cast<char*>(&number), sizeof number);
     return number;
   }
 

@@ -68,6 +68,13 @@ TEST_P(CauseTest, AnUnusedNanConstantIsNotBlamedForALaterLog) {
   EXPECT_EQ(story_.Diagnose(7).verdict, Verdict::kNoData);
 }
 
+TEST_P(CauseTest, OneDnnsOpsHaveTheReasonsOfThoseThatTheyReplace) {
+  UseGraph({{"x", "_Arg"}, {"y", "_MklNativeConv2D", {"x"}}, {"loss", "Sum", {"y"}}});
+  story_.Step({{"x", {1}}, {"y", {1}}, {"loss", {1}}});
+  story_.Step({{"x", {1e30}}, {"y", {kInf}}, {"loss", {kInf}}});
+  EXPECT_EQ(story_.Diagnose().origin->why, GetParam() ? "a float32 overflow" : "");
+}
+
 TEST_P(CauseTest, MasksAreExpectedWhateverTheirCountUntilARowIsFullyMasked) {
   UseGraph({{"mask", "_Arg"},
             {"scores", "Add", {"mask"}},

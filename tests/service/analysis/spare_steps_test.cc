@@ -8,26 +8,30 @@
 namespace healthpill::analysis {
 namespace {
 
+void Train(Story& story, int failure, std::mt19937& random) {
+  for (int step = 0; step < 300; ++step) {
+    // More skipped steps than may come in a row, and a mask that comes and goes.
+    const bool skipped = step < 100 && step % 5 == 1;
+    for (int rank = 0; rank < 2; ++rank) {
+      const double y = step > failure || (step == failure && rank == 1) ? NAN : 1;
+      const double weight = step >= failure ? NAN : step - (skipped ? 1 : 0);
+      story.Step({{"scores", {random() % 9 == 0 && step < 120 ? -INFINITY : 0, 1}},
+                  {"y", {y}},
+                  {"loss", {y}},
+                  Gradient("w", {skipped || step >= failure ? NAN : 1}),
+                  Weight("w", {weight, weight})},
+                 rank);
+      if (skipped) story.Skip(rank);
+    }
+  }
+}
+
 TEST(SpareStepsTest, RemovingThemAllLeavesTheDiagnosisAsItWas) {
   for (unsigned seed = 1; seed <= 3; ++seed) {
     std::mt19937 random(seed);
     const int failure = 150 + static_cast<int>(random() % 30);
     Story story;
-    for (int step = 0; step < 300; ++step) {
-      // More skipped steps than may come in a row, and a mask that comes and goes.
-      const bool skipped = step < 100 && step % 5 == 1;
-      for (int rank = 0; rank < 2; ++rank) {
-        const double y = step > failure || (step == failure && rank == 1) ? NAN : 1;
-        const double weight = step >= failure ? NAN : step - (skipped ? 1 : 0);
-        story.Step({{"scores", {random() % 9 == 0 && step < 120 ? -INFINITY : 0, 1}},
-                    {"y", {y}},
-                    {"loss", {y}},
-                    Gradient("w", {skipped || step >= failure ? NAN : 1}),
-                    Weight("w", {weight, weight})},
-                   rank);
-        if (skipped) story.Skip(rank);
-      }
-    }
+    Train(story, failure, random);
     const Diagnosis before = story.Diagnose();
     ASSERT_EQ(story.Origin(), "1/" + std::to_string(failure) + " y:0");
 
