@@ -7,6 +7,7 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <ctime>
 
 #include "kernels/status_macros.h"
 #include "service/cli/text.h"
@@ -29,9 +30,13 @@ class StopSignals {
   }
 
   void Wait() {
-    // Meanwhile it gives back the memory of clients that have gone, which glibc would keep.
+    // Meanwhile it gives back the memory of clients that have gone, which glibc would keep. A
+    // busy server would only fault it in again, and lose a tenth of its speed.
     const timespec pause{.tv_sec = 2};
-    while (sigtimedwait(&signals_, nullptr, &pause) < 0) malloc_trim(0);
+    for (std::clock_t before = 0; sigtimedwait(&signals_, nullptr, &pause) < 0;
+         before = std::clock()) {
+      if (std::clock() - before < CLOCKS_PER_SEC / 4) malloc_trim(0);
+    }
     spdlog::info("stopping");
     pthread_sigmask(SIG_UNBLOCK, &signals_, nullptr);  // A second one ends it at once.
   }
