@@ -83,7 +83,7 @@ def test_two_collectors_say_what_one_server_says(database, url, collect, serve):
     assert_same(url, sqlite, "pills", "--bad", "--tensor", "^h", "--step", "6")
     assert_same(url, sqlite, "runs")
     assert_same(url, sqlite, "show", "hidden", "--rank", "21")
-    wait_until(lambda: "rank 21" in collectors[1].log())
+    wait_until(lambda: "went wrong at step 6, on rank 21" in collectors[1].log())
 
     if len(database.hosts) > 1:
         local = "SELECT count() FROM `my-runs`.healthpill_records_local"
