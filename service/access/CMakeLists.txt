@@ -1,3 +1,3 @@
-add_library(healthpill_access STATIC networks.cc token.cc)
+add_library(healthpill_access STATIC http_client.cc networks.cc token.cc)
 target_include_directories(healthpill_access PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(healthpill_access PUBLIC absl::statusor PRIVATE absl::strings fmt::fmt OpenSSL::Crypto)
+target_link_libraries(healthpill_access PUBLIC absl::statusor PRIVATE absl::strings fmt::fmt OpenSSL::SSL PkgConfig::httplib)

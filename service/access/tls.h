@@ -13,7 +13,4 @@ struct Tls {
   bool is_set() const { return !certificate.empty(); }
 };
 
-// Names the PEM file by which a client checks a server, in place of the system's authorities.
-inline constexpr const char* kCaFileVariable = "HEALTHPILL_CA_FILE";
-
 }  // namespace healthpill::access

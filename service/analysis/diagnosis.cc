@@ -197,10 +197,7 @@ absl::Status NoteLosses(store::Reader& reader, store::AttemptSpan attempts, Diag
     diagnosis.gap.Add(attempt.gap);
     diagnosis.thinned_steps += attempt.thinned_steps;
   }
-  HP_ASSIGN_OR_RETURN(const auto rejects, reader.Rejects(attempts));
-  for (const std::vector<store::RejectGroup>& groups : rejects) {
-    for (const store::RejectGroup& group : groups) diagnosis.rejects += group.count;
-  }
+  HP_ASSIGN_OR_RETURN(diagnosis.rejects, reader.CountRejects(attempts));
   return absl::OkStatus();
 }
 

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "kernels/status_macros.h"
+#include "service/access/http_client.h"
 #include "service/cli/address.h"
 #include "service/cli/files.h"
 #include "service/cli/site.h"
@@ -26,11 +27,8 @@ constexpr auto kShortWait = std::chrono::seconds(2);
 class Api {
  public:
   Api(Url url, const access::Token& token)
-      : url_(std::move(url)),
-        client_(url_.is_https ? std::make_unique<httplib::SSLClient>(url_.host, url_.port)
-                              : std::make_unique<httplib::ClientImpl>(url_.host, url_.port)) {
+      : url_(std::move(url)), client_(access::MakeHttpClient(url_.host, url_.port, url_.is_https)) {
     if (token.is_required()) client_->set_bearer_token_auth(token.text());
-    if (const char* file = secure_getenv(access::kCaFileVariable)) client_->set_ca_cert_path(file);
     client_->set_connection_timeout(5);
     client_->set_read_timeout(120);
   }
@@ -54,12 +52,7 @@ class Api {
  private:
   absl::StatusOr<std::string> BodyOf(httplib::Result result) const {
     if (result && result->status == 200) return std::move(result->body);
-    if (result.error() == httplib::Error::SSLServerVerification ||
-        result.error() == httplib::Error::SSLLoadingCerts) {
-      return absl::UnavailableError(
-          fmt::format("the certificate of {} is not trusted; set {} to the file of its authority",
-                      Printable(url_.host), access::kCaFileVariable));
-    }
+    HP_RETURN_IF_ERROR(access::CheckTrusted(result.error(), Printable(url_.host)));
     const Json error = Json::parse(result ? result->body : "", nullptr, /*allow_exceptions=*/false);
     if (error.contains("error"))
       return absl::InvalidArgumentError(Printable(error["error"].get<std::string>()));

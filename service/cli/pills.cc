@@ -76,11 +76,7 @@ absl::Status PrintPills(const PillsOptions& options, Terminal terminal) {
   } else {
     HP_RETURN_IF_ERROR(reader->ForEachStep(attempts, options.filter, print));
   }
-  HP_ASSIGN_OR_RETURN(const auto of_attempts, reader->Rejects(attempts));
-  int64_t rejects = 0;
-  for (const std::vector<store::RejectGroup>& groups : of_attempts) {
-    for (const store::RejectGroup& group : groups) rejects += group.count;
-  }
+  HP_ASSIGN_OR_RETURN(const int64_t rejects, reader->CountRejects(attempts));
 
   if (any && options.format == Format::kTable) terminal.out << kBarLegend << '\n';
   if (!any) {

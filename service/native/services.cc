@@ -14,6 +14,7 @@
 #include "proto/grpc/health.grpc.pb.h"
 #include "proto/healthpill/v1/collector.grpc.pb.h"
 #include "service/native/stream.h"
+#include "service/tfdbg/message_slices.h"
 #include "service/tfdbg/wire.h"
 
 namespace healthpill::native {
@@ -47,14 +48,8 @@ absl::Status Parse(grpc::ByteBuffer& message, v1::Batch& batch) {
   constexpr const char* kMalformed =
       "a message is not a well-formed Batch, with its texts in UTF-8";
   if (message.Length() > kMaxBatchParts) {
-    std::vector<grpc::Slice> owners;
-    static_cast<void>(message.Dump(&owners));
-    std::vector<Slice> slices;
-    slices.reserve(owners.size());
-    for (const grpc::Slice& owner : owners) {
-      slices.push_back(std::as_bytes(std::span(owner.begin(), owner.size())));
-    }
-    HP_RETURN_IF_ERROR(tfdbg::wire::Explained(CheckParts(SliceReader(slices)), kMalformed));
+    tfdbg::MessageSlices slices;
+    HP_RETURN_IF_ERROR(tfdbg::wire::Explained(CheckParts(slices.Read(message)), kMalformed));
   }
   if (grpc::SerializationTraits<v1::Batch>::Deserialize(&message, &batch).ok())
     return absl::OkStatus();

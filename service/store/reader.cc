@@ -55,6 +55,15 @@ absl::StatusOr<std::vector<BadRecord>> Reader::BadRecords(const StoredAttempt& a
   return OnlyList(BadRecordsOfEach({&key, 1}, std::nullopt));
 }
 
+absl::StatusOr<int64_t> Reader::CountRejects(AttemptSpan attempts) {
+  HP_ASSIGN_OR_RETURN(const auto of_attempts, Rejects(attempts));
+  int64_t rejects = 0;
+  for (const std::vector<RejectGroup>& groups : of_attempts) {
+    for (const RejectGroup& group : groups) rejects += group.count;
+  }
+  return rejects;
+}
+
 absl::Status Reader::ForEachStep(AttemptSpan attempts, const RecordFilter& filter,
                                  const StepVisitor& visit) {
   for (const AttemptSpan of_run : SplitByRun(attempts)) {

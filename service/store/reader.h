@@ -186,6 +186,7 @@ class Reader {
 
   // In the order in which they first came.
   virtual Lists<RejectGroup> Rejects(AttemptSpan attempts) = 0;
+  absl::StatusOr<int64_t> CountRejects(AttemptSpan attempts);
 
  private:
   virtual void BeginView() {}

@@ -24,6 +24,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/status_macros.h"
+#include "service/tfdbg/message_slices.h"
 #include "service/tfdbg/sources.h"
 
 namespace healthpill::tfdbg {
@@ -239,17 +240,10 @@ class Server::Call {
   }
 
   // Valid until ReleaseMessage.
-  SliceReader Message() {
-    static_cast<void>(message_.Dump(&owners_));
-    for (const grpc::Slice& owner : owners_) {
-      slices_.push_back(std::as_bytes(std::span(owner.begin(), owner.size())));
-    }
-    return SliceReader(slices_);
-  }
+  SliceReader Message() { return slices_.Read(message_); }
 
   void ReleaseMessage() {
-    slices_.clear();
-    owners_.clear();
+    slices_.Release();
     message_.Clear();
   }
 
@@ -286,8 +280,7 @@ class Server::Call {
   bool is_finished_ = false;
   bool is_over_ = true;  // For gRPC, which says nothing of a call that never began.
   grpc::ByteBuffer message_;
-  std::vector<grpc::Slice> owners_;
-  std::vector<Slice> slices_;
+  MessageSlices slices_;
   std::optional<Stream> stream_;  // Nothing for the unary calls.
 };
 

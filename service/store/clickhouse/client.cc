@@ -12,7 +12,7 @@
 
 #include "absl/strings/ascii.h"
 #include "kernels/status_macros.h"
-#include "service/access/tls.h"
+#include "service/access/http_client.h"
 
 namespace healthpill::store::clickhouse {
 namespace {
@@ -54,11 +54,7 @@ std::string FromEnvironment(const char* name, const char* otherwise) {
 }
 
 absl::Status NoAnswer(const Address& address, httplib::Error error) {
-  if (error == httplib::Error::SSLServerVerification || error == httplib::Error::SSLLoadingCerts) {
-    return absl::PermissionDeniedError(
-        fmt::format("the certificate of {} is not trusted; set {} to the file of its authority",
-                    address.ToString(), access::kCaFileVariable));
-  }
+  HP_RETURN_IF_ERROR(access::CheckTrusted(error, address.ToString()));
   return absl::UnavailableError(
       fmt::format("ClickHouse does not answer at {} ({}); it should be the HTTP port, and with TLS "
                   "clickhouses://",
@@ -96,12 +92,10 @@ std::string Quote(std::string_view text, char mark) {
 
 Client::Client(Address address)
     : address_(std::move(address)),
-      http_(address_.tls ? std::make_unique<httplib::SSLClient>(address_.host, address_.port)
-                         : std::make_unique<httplib::ClientImpl>(address_.host, address_.port)) {
+      http_(access::MakeHttpClient(address_.host, address_.port, address_.tls)) {
   const std::string user =
       address_.user.empty() ? FromEnvironment("CLICKHOUSE_USER", "default") : address_.user;
   http_->set_basic_auth(user, FromEnvironment("CLICKHOUSE_PASSWORD", ""));
-  if (const char* file = secure_getenv(access::kCaFileVariable)) http_->set_ca_cert_path(file);
   http_->set_url_encode(false);
   http_->set_tcp_nodelay(true);
   http_->set_connection_timeout(kLongestConnect);
