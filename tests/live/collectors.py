@@ -5,13 +5,12 @@ import math
 import re
 import shutil
 import signal
-import subprocess
 
 import pytest
 import wire
 from chdb_server import Chdb
 from clickhouse import ClickHouse
-from conftest import HEALTHPILL, Server, wait_until
+from conftest import Server, run, wait_until
 from wire import PATIENCE, scalar
 
 ENGINES = {"debian": ClickHouse, "shards": lambda at: ClickHouse(at, shards=2), "chdb": Chdb}
@@ -57,12 +56,6 @@ def collect(tmp_path):
     for server in servers:
         if server.process.returncode is None:
             server.kill()
-
-
-def run(*arguments):
-    return subprocess.run(
-        [HEALTHPILL, *arguments], capture_output=True, text=True, timeout=PATIENCE
-    )
 
 
 def read(url, *arguments):

@@ -71,6 +71,18 @@ class Server:
         self.process.communicate()
 
 
+def run(*arguments, **variables):
+    return subprocess.run(
+        [HEALTHPILL, *arguments],
+        env=os.environ | variables,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=60,
+        start_new_session=True,  # So that it has no terminal to ask.
+    )
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 20
     while not condition():

@@ -16,7 +16,7 @@ from pathlib import Path
 import grpc
 import pytest
 import requests
-from conftest import HEALTHPILL, send, wait_until
+from conftest import HEALTHPILL, run, send, wait_until
 from playwright.sync_api import expect
 from test_names import HOSTILE, controls_in
 
@@ -75,18 +75,6 @@ def secure(serve, pem, token, monkeypatch):
     """A server with a token and TLS, which clients trust."""
     monkeypatch.setenv("HEALTHPILL_CA_FILE", str(pem / "own.crt"))
     return serve("--tls_cert", pem / "own.crt", "--tls_key", pem / "own.key", "--tls_port", "0")
-
-
-def run(*arguments, **variables):
-    return subprocess.run(
-        [HEALTHPILL, *arguments],
-        env=os.environ | variables,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=60,
-        start_new_session=True,  # So that it has no terminal to ask.
-    )
 
 
 def log(address, loss=1.0):

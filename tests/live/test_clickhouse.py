@@ -26,12 +26,11 @@ from collectors import (
     on_every_engine,
     pills,
     read,
-    run,
     settle,
     terminate,
     url,
 )
-from conftest import HEALTHPILL, wait_until
+from conftest import HEALTHPILL, run, wait_until
 from playwright.sync_api import expect
 from wire import PATIENCE, metadata, scalar, tensor
 

@@ -25,12 +25,11 @@ from collectors import (
     on_every_engine,
     pills,
     read,
-    run,
     settle,
     terminate,
     url,
 )
-from conftest import wait_until
+from conftest import run, wait_until
 from healthpill.v1.collector_pb2 import Acknowledgement, Batch
 from wire import PATIENCE
 

@@ -1,13 +1,8 @@
 """The help is complete."""
 
 import re
-import subprocess
 
-from conftest import HEALTHPILL
-
-
-def run(*arguments):
-    return subprocess.run([HEALTHPILL, *arguments], capture_output=True, text=True, timeout=60)
+from conftest import run
 
 
 def help_entries(*command):
