@@ -20,6 +20,7 @@ from clickhouse import ClickHouse
 
 import gpu_rows
 import servers
+from detection.rows import detection
 from servers import BUILD, HEALTHPILL, Server, output_of
 from table import Row, Target, at_most, markdown, ratio_of_at_least, ratio_of_at_most
 
@@ -279,7 +280,19 @@ def files() -> Iterator[Row]:
 
 GROUPS = {
     group.__name__: group
-    for group in (kernels, wire, memory, tensorflow, torch, host, causes, store, files, cluster)
+    for group in (
+        kernels,
+        wire,
+        memory,
+        tensorflow,
+        torch,
+        host,
+        causes,
+        detection,
+        store,
+        files,
+        cluster,
+    )
 }
 
 

@@ -1,0 +1,1 @@
+"""Measures how well failures without a NaN are found: planted bugs, beside healthy runs."""
