@@ -74,7 +74,7 @@ def _diagnose(logdir: Path) -> Any:
         environment = os.environ | {"TMPDIR": cache}
         result = subprocess.run(command, capture_output=True, text=True, env=environment)
     if result.returncode not in (0, 1) or not result.stdout:
-        raise RuntimeError(f"{logdir} could not be diagnosed:\n{result.stderr}")
+        raise RuntimeError(f"{logdir} could not be diagnosed:\n{result.stdout}{result.stderr}")
     return json.loads(result.stdout)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from detection.checks import require_below
+from detection.checks import require_above, require_below
 from detection.loop import Batch, Job, accuracy_above, loss_below, warmup_cosine
 from detection.transformer import Embedding, EncoderDecoder, Experts, Transformer
 
@@ -92,7 +92,8 @@ def mixture_of_experts() -> Job:
 
     def check(losses: list[float]) -> None:
         loss_below(LEARNED_LOSS)(losses)
-        require_below("the rarest expert's share of steps", min(experts.uses) / len(losses), 0.5)
+        require_above("the rarest expert's count of steps", min(experts.uses), 0)
+        require_below("the rarest expert's count of steps", min(experts.uses), len(losses) / 2)
 
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
     return Job(model, optimizer, next_characters, token_loss, 200, check, max_norm=1)

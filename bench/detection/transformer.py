@@ -40,22 +40,25 @@ def feed_forward() -> nn.Module:
 
 
 class Experts(nn.Module):
-    """Sends each token to one expert. The router's prior leaves the last experts rarely used."""
+    """Draws one expert for each token. The router's prior leaves the last experts rarely used."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("prior", torch.tensor([0, 0, -2.0, -4.0, -6.0]))
+        self.register_buffer("prior", torch.tensor([0, 0, 0, -6.0, -7.5]))
         self.router = nn.Linear(WIDTH, len(self.prior), bias=False)
         self.experts = nn.ModuleList(feed_forward() for _ in self.prior)
         self.uses = [0] * len(self.prior)
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, 1)
-        gates, choices = (self.router(tokens) + self.prior).softmax(-1).max(-1)
+        # Without the tanh, the router learns to outweigh its prior.
+        gates = (self.router(tokens).tanh() + self.prior).softmax(-1)
+        choices = gates.multinomial(1)[:, 0]
         result = torch.zeros_like(tokens)
         for index in choices.unique().tolist():
             (rows,) = torch.where(choices == index)
-            result.index_add_(0, rows, gates[rows, None] * self.experts[index](tokens[rows]))
+            output = self.experts[index](tokens[rows])
+            result.index_add_(0, rows, gates[rows, index, None] * output)
             self.uses[index] += 1
         return result.view_as(x)
 
