@@ -1,6 +1,7 @@
 // The health pill: all that is kept of a tensor.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <limits>
 
@@ -29,6 +30,17 @@ struct Pill {
   uint64_t finite() const { return negative + zero + positive; }
   uint64_t nonfinite() const { return nan + neg_inf + pos_inf; }
 };
+
+// Of the finite values.
+inline double SumOfSquares(const Pill& pill) {
+  const auto finite = static_cast<double>(pill.finite());
+  return finite == 0 ? 0 : finite * (pill.variance + pill.mean * pill.mean);
+}
+
+// The root mean square of the finite values, or 0 if there is none.
+inline double Rms(const Pill& pill) {
+  return pill.finite() == 0 ? 0 : std::hypot(std::sqrt(pill.variance), pill.mean);
+}
 
 // Combines the pills of two disjoint parts of one tensor, in any order.
 //

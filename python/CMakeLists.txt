@@ -1,10 +1,12 @@
 # The client package. In a build folder, it can be imported from python/.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/healthpill)
 
-# It links the kernels and no more: a second protobuf would clash with TensorFlow's.
+# It has the kernels, the rules for the loss and no more: a second protobuf would clash with TensorFlow's.
 # From Python 3.12 on, it has the stable ABI.
 set(sources lazy_pill.cc module.cc read.cc record.cc termination.cc triage.cc wire.cc)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/extension/)
+file(GLOB loss_rules ${PROJECT_SOURCE_DIR}/service/model/loss/*.cc)
+list(APPEND sources ${loss_rules})
 set(HEALTHPILL_EXTENSION_SOURCES ${sources} PARENT_SCOPE)
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources}
   extension/$<IF:$<BOOL:${HEALTHPILL_WITH_CUDA}>,gpu.cc,no_gpu.cc>)

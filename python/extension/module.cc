@@ -210,6 +210,19 @@ void MakeRecord(Record* self, const nb::str& name, int role, nb::handle reading,
       .scale = scale != nullptr ? std::make_unique<LazyPill>(*scale) : nullptr};
 }
 
+std::optional<nb::dict> DivergenceFields(const LossTrend& trend) {
+  if (!trend.divergence) return std::nullopt;
+  nb::dict fields;
+  fields["loss"] = trend.loss;
+  fields["first_step"] = trend.divergence->first_step;
+  fields["found_step"] = trend.divergence->found_step;
+  fields["earlier_level"] = trend.divergence->earlier_level;
+  fields["level"] = trend.divergence->level;
+  fields["last_step"] = trend.divergence->last_step.value_or(0);
+  fields["has_ended"] = trend.divergence->last_step.has_value();
+  return fields;
+}
+
 void DefineRecords(nb::module_& module) {
   using Records = std::vector<Record*>;
   nb::class_<Record>(module, "Record")
@@ -222,14 +235,20 @@ void DefineRecords(nb::module_& module) {
   });
   nb::class_<Triage>(module, "Triage")
       .def(nb::init())
-      .def("judge", [](Triage& triage, int64_t step, const Records& records) {
-        Urgency urgency = Urgency::kHealthy;
-        for (Record* record : records) {
-          record->Settle();
-          urgency = std::max(urgency, triage.Judge(step, *record));
-        }
-        return static_cast<int>(urgency);
-      });
+      .def("judge",
+           [](Triage& triage, int64_t step, const Records& records) {
+             Urgency urgency = Urgency::kHealthy;
+             for (Record* record : records) {
+               record->Settle();
+               urgency = std::max(urgency, triage.Judge(step, *record));
+             }
+             return static_cast<int>(urgency);
+           })
+      .def("end_step", &Triage::EndStep);
+  nb::class_<LossTrend>(module, "LossTrend")
+      .def_ro("is_suspect", &LossTrend::is_suspect)
+      .def_ro("rising_since", &LossTrend::rising_since)
+      .def_prop_ro("divergence", DivergenceFields);
   module.def("encode_step", [](int64_t number, int64_t first_order, int outcome,
                                const Records& records) {
     // A few records take less time than it may take to get the GIL back.

@@ -1,5 +1,7 @@
 #include "python/extension/triage.h"
 
+#include <utility>
+
 namespace healthpill::python {
 namespace {
 
@@ -19,7 +21,13 @@ Urgency Triage::Judge(int64_t step, const Record& record) {
   History& history = histories[record.name];
 
   const bool is_gradient = record.role == Role::kGradient || record.role == Role::kLocalGradient;
-  const DType dtype = ParseDType(std::get<Reading>(record.reading).dtype).value_or(DType::kFloat64);
+  const auto& reading = std::get<Reading>(record.reading);
+  const DType dtype = ParseDType(reading.dtype).value_or(DType::kFloat64);
+  if (is_gradient) loss_.AddGradient(*pill, record.role == Role::kLocalGradient);
+  if (record.role == Role::kActivation && !record.name.starts_with("eval:")) {
+    loss_.AddActivation(record.name, reading.shape, *pill);
+  }
+
   const double magnitude = Magnitude(*pill);
   const bool is_huge =
       is_gradient && magnitude >= std::max(kHugeGradient, kSpikeFactor * history.peak.magnitude());
@@ -31,6 +39,14 @@ Urgency Triage::Judge(int64_t step, const Record& record) {
   history.kinds |= kinds;
   if (turned_bad) return Urgency::kTurnedBad;
   return spiked || is_huge || (is_gradient && kinds != 0) ? Urgency::kSuspect : Urgency::kHealthy;
+}
+
+LossTrend Triage::EndStep(int64_t step) {
+  const StepLoss loss = std::exchange(loss_, {});
+  const bool has_leapt = leaps_.Note(loss).has_value();
+  const std::optional<Divergence> divergence = divergence_.Note(step, loss);
+  return {loss.name(), has_leapt || divergence_.is_suspect(), divergence_.rising_since(),
+          divergence};
 }
 
 }  // namespace healthpill::python

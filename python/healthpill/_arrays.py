@@ -69,6 +69,15 @@ def _reader_for(kind: type) -> Callable[[Any], Reading]:
     return read_dense
 
 
+def read_number(number: float) -> Reading:
+    is_finite = math.isfinite(number)
+    counts = [math.isnan(number), number == -math.inf, is_finite and number < 0, number == 0]
+    counts += [is_finite and number > 0, number == math.inf]
+    return Reading(
+        _native.make_pill(*map(int, counts), number, number, number, 0), "float64", (), ""
+    )
+
+
 def read_dense(x: Any) -> Reading:
     if hasattr(x, "__dlpack_device__") and not isinstance(x, np.ndarray):
         if x.__dlpack_device__()[0] in _DLPACK_CUDA:

@@ -94,9 +94,23 @@ class Record:
 def are_ready(records: list[Record], /) -> bool:
     """Whether all their pills have come, or never will."""
 
+class LossTrend:
+    """What a whole step says of the loss."""
+
+    @property
+    def is_suspect(self) -> bool: ...
+    @property
+    def rising_since(self) -> int | None: ...
+    @property
+    def divergence(self) -> dict[str, Any] | None:
+        """The fields of collector.proto's Divergence, if one was found or has ended."""
+
 class Triage:
     def judge(self, step: int, records: list[Record], /) -> int:
         """Their `Urgency`. It does not wait: a pill that has not come becomes a failure."""
+
+    def end_step(self, step: int, /) -> LossTrend:
+        """Of the records since the last call."""
 
 def encode_step(number: int, first_order: int, outcome: int, records: list[Record], /) -> bytes:
     """A Batch with one Step, of records that have been judged."""

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from healthpill import _native
-from healthpill._records import Outcome, Part, Urgency
+from healthpill._records import Outcome, Part, Probe, Urgency
 
 # Sizes count records, and each part as 16 more. A record takes some 400 bytes.
 CAPACITY = 1 << 17
 _PART_OVERHEAD = 16
 
 RUN_UP_STEPS = 8
+MOST_PROBES = 256  # That wait for a part to go with.
 _UNDROPPABLE_PARTS = 64  # The first that turned bad, among those that wait.
 _MOST_CAUSES_OF_A_LINE = 256  # A value that is always absorbed may turn bad in every other step.
 
@@ -45,6 +46,7 @@ class Outbox:
         self._triage = _native.Triage()
         self._sends_all = False
         self._causes_sent: collections.Counter[object] = collections.Counter()
+        self._probes = collections.deque[Probe](maxlen=MOST_PROBES)
         self._unsorted: collections.deque[Part] = collections.deque()
         self._recent: collections.deque[_Slip] = collections.deque()  # Released or not.
         self._recent_size = 0
@@ -69,15 +71,12 @@ class Outbox:
         while self._unsorted and (give_up or _is_ready(self._unsorted[0])):
             part = self._unsorted.popleft()
             self._answer(part)
-            urgency = Urgency(self._triage.judge(part.step, part.records))
-            if _was_skipped(part):
-                part.outcome = Outcome.SKIPPED
-                urgency = max(urgency, Urgency.SUSPECT)
-            if part.outcome == Outcome.HALTED:
-                urgency = Urgency.TURNED_BAD
+            self._probes += filter(_is_probe_ready, part.probes)
+            part.probes = []
+            urgency = self._judge(part)
             self._on_part(part, urgency)
             part.inputs = None
-            self._admit(_Slip(part, urgency))
+            self._admit(_Slip(part, Urgency.TURNED_BAD if part.divergence else urgency))
 
     def release_held_steps(self, and_later_ones: bool) -> None:
         """Those that `send_every` has held back. Later ones include those that a GPU still owes."""
@@ -98,6 +97,18 @@ class Outbox:
         self.dropped_records += len(part.records)
         self.dropped_steps += part.step != self._last_dropped_step
         self._last_dropped_step = part.step
+
+    def _judge(self, part: Part) -> Urgency:
+        urgency = Urgency(self._triage.judge(part.step, part.records))
+        if _was_skipped(part):
+            part.outcome = Outcome.SKIPPED
+            urgency = max(urgency, Urgency.SUSPECT)
+        if part.outcome != Outcome.PENDING:
+            trend = self._triage.end_step(part.step)
+            part.rising_since, part.divergence = trend.rising_since, trend.divergence
+            if trend.is_suspect:
+                urgency = max(urgency, Urgency.SUSPECT)
+        return Urgency.TURNED_BAD if part.outcome == Outcome.HALTED else urgency
 
     def _answer(self, part: Part) -> None:
         questions, part.questions = part.questions, []
@@ -149,6 +160,8 @@ class Outbox:
     def _release(self, slip: _Slip) -> None:
         if not slip.released:
             slip.released = True
+            slip.part.probes = list(self._probes)
+            self._probes.clear()
             self._queue.append(slip)
             self.size += slip.size
 
@@ -176,7 +189,12 @@ def _is_ready(part: Part) -> bool:
         (overflow is None or _native.is_ready(overflow))
         and _native.are_ready(part.records)
         and all(question.inquiry.is_ready() for question in reversed(part.questions))
+        and all(map(_is_probe_ready, part.probes))
     )
+
+
+def _is_probe_ready(probe: Probe) -> bool:
+    return all(reading.kinds is not None for _, reading in probe.tensors)
 
 
 def _was_skipped(part: Part) -> bool:

@@ -6,7 +6,7 @@ import operator
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from healthpill import _lifetime, _wire
@@ -15,7 +15,18 @@ from healthpill._failure.judge import Judge
 from healthpill._lifetime import FLUSH_SECONDS
 from healthpill._link import Link
 from healthpill._native import Pill, Reading, Record
-from healthpill._records import Inputs, Inquiry, Node, Outcome, Part, Question, Role
+from healthpill._outbox import MOST_PROBES
+from healthpill._records import (
+    Inputs,
+    Inquiry,
+    Node,
+    Outcome,
+    Part,
+    Probe,
+    ProbeKind,
+    Question,
+    Role,
+)
 from healthpill._settings import Settings
 
 _log = logging.getLogger("healthpill")
@@ -25,6 +36,7 @@ _MOST_RECORDS_IN_A_PART = 4096
 _LONGEST_PART_SECONDS = 1
 _LONGEST_GPU_PART_SECONDS = 0.1  # Only a part that has been cut is looked at for bad pills.
 _MOST_BAD_TENSORS_REMEMBERED = 1 << 18
+_MOST_TENSORS_IN_A_PROBE = 64
 _LEAST_CLOSING_SECONDS = 0.1
 _KNOWN_KINDS = operator.attrgetter("known_kinds")
 
@@ -47,6 +59,7 @@ class Recorder:
         self._lock = threading.RLock()  # Guards the rest.
         self._waiting_since: float | None = None  # When the link first saw those records.
         self._questions: list[Question] = []
+        self._probes: list[Probe] = []
         self._first_order = 0
         self._has_parts = False
         self._all_records = 0
@@ -157,6 +170,20 @@ class Recorder:
             order = self._first_order + len(self._records)
             self._questions.append(Question(order, tensor, inquiry))
 
+    def probe(
+        self,
+        kind: ProbeKind,
+        tensors: Sequence[tuple[str, Reading | str]],
+        loss_function: str = "",
+        activation: str = "",
+    ) -> None:
+        """Of too many tensors it takes an even sample, and with an unreadable one nothing."""
+        sample = tensors[:: 1 + len(tensors) // _MOST_TENSORS_IN_A_PROBE]
+        read = [(name, each) for name, each in sample if isinstance(each, Reading) and each.pill]
+        with self._lock:
+            if read and len(read) == len(sample) and len(self._probes) < MOST_PROBES:
+                self._probes.append(Probe(self.step, kind, read, loss_function, activation))
+
     def describe(self, node: Node) -> None:
         with self._lock:
             if self._link and self._nodes.get(node.name) != node:
@@ -258,6 +285,7 @@ class Recorder:
     def _cut(self, outcome: Outcome, overflow: Pill | None = None) -> None:
         part = Part(self.step, self._first_order, self._records.copy(), outcome, overflow)
         part.questions, self._questions = self._questions, []
+        part.probes, self._probes = self._probes, []
         part.inputs = self.inputs
         del self._records[: len(part.records)]
         self._waiting_since = None

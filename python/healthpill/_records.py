@@ -4,9 +4,12 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from healthpill._native import Pill, Reading, Record
+
+LEARNING_RATE = "learning_rate"
+PROBED_LOSSES = 16  # The first calls of a loss function. Later ones would show the same.
 
 
 class Role(enum.IntEnum):
@@ -34,7 +37,7 @@ class Urgency(enum.IntEnum):
     """Numbered as in the extension's triage.h."""
 
     HEALTHY = 0
-    SUSPECT = 1  # It has a spike or bad gradients, or came just before a step that is not healthy.
+    SUSPECT = 1  # It has a spike, a high loss or bad gradients, or came just before such a step.
     TURNED_BAD = 2  # A tensor has a kind of non-finite value that it never had.
 
 
@@ -47,6 +50,25 @@ class OperandKind(enum.IntEnum):
     BUFFER = 3
     LABELS = 4
     IGNORED_LABEL = 5
+
+
+class ProbeKind(enum.IntEnum):
+    """Numbered as in collector.proto."""
+
+    LOSS = 1
+    LEFTOVER_GRADIENT = 2
+    LOADED_MOMENTS = 3
+    INITIAL_WEIGHTS = 4
+
+
+class Probe(NamedTuple):
+    """Tensors for the rules, which get no records. collector.proto explains the fields."""
+
+    step: int
+    kind: ProbeKind
+    tensors: Sequence[tuple[str, Reading]]
+    loss_function: str
+    activation: str
 
 
 class Operand(NamedTuple):
@@ -120,6 +142,10 @@ class Part:
     questions: list[Question] = field(default_factory=list)
     causes: list[tuple[int, str, Cause]] = field(default_factory=list)  # With order and tensor.
     inputs: Inputs | None = None  # Until its pills are known.
+    probes: list[Probe] = field(default_factory=list)
+    # These are set in a step's last part, once its pills are known. They are as in a LossTrend.
+    rising_since: int | None = None
+    divergence: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,3 +158,4 @@ class Node:
     through: tuple[str, ...] = ()
     file: str = ""
     line: int = 0
+    is_trained: bool = False

@@ -8,7 +8,7 @@ from typing import Any
 
 from healthpill import _native
 from healthpill._native import Reading
-from healthpill._records import Cause, Node, Part, Role
+from healthpill._records import Cause, Node, Part, Probe, Role
 from healthpill._settings import Settings
 from healthpill.v1.collector_pb2 import Acknowledgement, Batch, Pill, Trainer
 
@@ -46,6 +46,7 @@ def add_nodes(batch: Any, nodes: Iterable[Node], files_sent: set[str]) -> None:
             through=node.through,
             file=utf8(node.file),
             line=node.line,
+            is_trained=node.is_trained,
         )
         if node.file and node.file not in files_sent:
             files_sent.add(node.file)
@@ -81,6 +82,11 @@ def _cause(cause: Cause) -> dict[str, Any]:
     }
 
 
+def _probe(probe: Probe) -> dict[str, Any]:
+    tensors = [_tensor(name, Role.OTHER, reading) for name, reading in probe.tensors]
+    return probe._asdict() | {"tensors": tensors}
+
+
 def encode(batch: Any, parts: Sequence[Part], notes: Iterable[Any] = ()) -> bytes:
     """The batch with these parts as its steps. Encoded messages merge when they are joined."""
     for note in notes:
@@ -88,6 +94,10 @@ def encode(batch: Any, parts: Sequence[Part], notes: Iterable[Any] = ()) -> byte
     for part in parts:
         for order, tensor, cause in part.causes:
             batch.causes.add(step=part.step, order=order, tensor=utf8(tensor), **_cause(cause))
+        for probe in part.probes:
+            batch.probes.add(**_probe(probe))
+        if part.divergence:
+            batch.divergences.add(**part.divergence)
     steps = (
         _native.encode_step(part.step, part.first_order, part.outcome, part.records)
         for part in parts

@@ -26,11 +26,17 @@ absl::StatusOr<diagnosis::Diagnosis> Diagnose(const DiagnoseOptions& options, Te
   HP_ASSIGN_OR_RETURN(const auto reader, OpenRun(options.store, options.run, terminal));
   HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> attempts,
                       AttemptsOfRun(*reader, options.run));
-  if (options.only_settled) {
+  HP_ASSIGN_OR_RETURN(diagnosis::Diagnosis diagnosis,
+                      diagnosis::Diagnose(*reader, attempts, options.step));
+  if (options.only_settled && !diagnosis.has_surely_diverged()) {
     HP_ASSIGN_OR_RETURN(const bool has_failed, HasSettledFailure(*reader, attempts));
     if (!has_failed) return diagnosis::Diagnosis();
   }
-  return diagnosis::Diagnose(*reader, attempts, options.step);
+  return diagnosis;
+}
+
+int ExitStatus(const diagnosis::Diagnosis& diagnosis) {
+  return diagnosis.origin ? 1 : diagnosis.verdict == diagnosis::Verdict::kHealthy ? 0 : 2;
 }
 
 }  // namespace
@@ -47,7 +53,7 @@ absl::StatusOr<int> PrintDiagnosis(const DiagnoseOptions& options, Terminal term
   } else {
     terminal.out << ToText(*diagnosis, terminal.colour);
   }
-  return static_cast<int>(diagnosis->verdict);
+  return ExitStatus(*diagnosis);
 }
 
 }  // namespace healthpill::cli

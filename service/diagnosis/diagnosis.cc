@@ -228,8 +228,8 @@ std::vector<store::StoredStep> TrainingSteps(std::vector<store::StoredStep> step
   return steps;
 }
 
-// Warnings stop short of a failure, after which everything is broken.
-absl::Status NoteWarnings(store::Reader& reader, const std::deque<Rank>& ranks,
+// Warnings and divergence stop short of a non-finite value, after which everything is broken.
+absl::Status NoteFindings(store::Reader& reader, const std::deque<Rank>& ranks,
                           std::optional<int64_t> only, Diagnosis& diagnosis) {
   std::deque<std::vector<store::StoredStep>> trainings;
   std::vector<RankSteps> to_warn_of;
@@ -245,7 +245,14 @@ absl::Status NoteWarnings(store::Reader& reader, const std::deque<Rank>& ranks,
       to_warn_of.push_back({attempt, training, last_iteration});
   }
   std::ranges::sort(to_warn_of, {}, [](const RankSteps& rank) { return rank.attempt->rank; });
-  HP_ASSIGN_OR_RETURN(diagnosis.warnings, FindWarnings(reader, to_warn_of));
+  HP_ASSIGN_OR_RETURN(diagnosis.warnings,
+                      FindWarnings(reader, to_warn_of, diagnosis.origin.has_value()));
+  if (diagnosis.warnings.divergences.empty()) return absl::OkStatus();
+  HP_ASSIGN_OR_RETURN(DivergenceTrace trace,
+                      TraceDivergence(reader, to_warn_of, diagnosis.warnings.divergences));
+  diagnosis.verdict = Verdict::kDiverged;
+  diagnosis.origin = std::move(trace.origin);
+  diagnosis.diverged = std::move(trace.loss);
   return absl::OkStatus();
 }
 
@@ -289,7 +296,7 @@ absl::StatusOr<Diagnosis> DiagnoseLatest(store::Reader& reader,
     HP_RETURN_IF_ERROR(DescribeFailure(reader, suspects, diagnosis));
     HP_RETURN_IF_ERROR(NoteMissingRanks(reader, latest, diagnosis));
   }
-  HP_RETURN_IF_ERROR(NoteWarnings(reader, ranks, step, diagnosis));
+  HP_RETURN_IF_ERROR(NoteFindings(reader, ranks, step, diagnosis));
   return diagnosis;
 }
 

@@ -1,6 +1,7 @@
 // Whether a run went wrong, where, and why.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <set>
@@ -10,17 +11,14 @@
 #include "absl/status/statusor.h"
 #include "service/diagnosis/attempts.h"
 #include "service/diagnosis/rules/warnings.h"
+#include "service/diagnosis/trace/diverged.h"
 #include "service/diagnosis/trace/origin.h"
 #include "service/diagnosis/trace/unfinished.h"
 #include "service/store/reader.h"
 
 namespace healthpill::diagnosis {
 
-// Numbered as `healthpill diagnose` exits.
-enum class Verdict { kHealthy = 0, kNonFinite = 1, kNoData = 2 };
-
-// One tensor over the steps that led to the origin, and last in the origin's own.
-using RunUp = std::vector<Record>;
+enum class Verdict { kHealthy, kNonFinite, kNoData, kDiverged };
 
 // How far the damage got on one rank.
 struct Spread {
@@ -52,8 +50,10 @@ struct Diagnosis {
   int64_t thinned_steps = 0;
   Attendance attendance;
 
-  // Set for kNonFinite.
-  std::optional<Origin> origin;
+  std::optional<Origin> origin;          // For kNonFinite and kDiverged.
+  std::optional<DivergedLoss> diverged;  // For kDiverged.
+
+  // For kNonFinite.
   std::optional<Record> reached;  // Nothing if the loss scaler skipped step after step.
   std::vector<RunUp> run_up;      // The origin first, then its inputs.
   std::vector<Spread> spread;     // The origin's rank first.
@@ -68,6 +68,11 @@ struct Diagnosis {
   std::vector<FailedAttempt> failed_attempts;
   std::vector<UnfinishedStep> unfinished;
   Warnings warnings;
+
+  // Whether the verdict would stand even if the trainer went on.
+  bool has_surely_diverged() const {
+    return std::ranges::any_of(warnings.divergences, &Warning::is_confirmed);
+  }
 };
 
 // Judges the latest attempt of each rank, and any other job that ran beside them. `attempts` are

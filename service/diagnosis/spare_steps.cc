@@ -27,9 +27,8 @@ int WorthOf(const Step& step, const Attempt& attempt) {
 absl::StatusOr<std::set<int64_t>> NeededSteps(store::Reader& reader, const Detector& detector,
                                               const std::set<int64_t>& failed_iterations) {
   std::set<int64_t> needed = detector.EvidenceSteps();
-  HP_ASSIGN_OR_RETURN(std::set<int64_t> with_findings,
-                      StepsWithFindings(reader, detector.attempt()));
-  needed.merge(with_findings);
+  HP_ASSIGN_OR_RETURN(FindingSteps with_findings, StepsWithFindings(reader, detector.attempt()));
+  needed.merge(with_findings.found);
   const std::vector<store::StoredStep>& steps = detector.steps();
   const auto keep_around = [&](int64_t index) {
     const int64_t end = std::min(index + kStepsKeptAround + 1, std::ssize(steps));
@@ -41,6 +40,9 @@ absl::StatusOr<std::set<int64_t>> NeededSteps(store::Reader& reader, const Detec
   for (const int64_t iteration : failed_iterations) {
     const auto reaches = [&](const Step& step) { return step.iteration >= iteration; };
     keep_around(std::ranges::find_if(steps, reaches) - steps.begin());
+  }
+  for (const int64_t rise : with_findings.rises) {
+    keep_around(std::ranges::lower_bound(steps, rise, {}, &Step::number) - steps.begin());
   }
   std::set<std::optional<int64_t>> graphs;
   for (const store::StoredStep& step : steps) {

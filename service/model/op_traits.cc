@@ -40,7 +40,8 @@ OpTraits TensorFlowArithmetic(std::string name) {
       {"Sqrt|Rsqrt", op::kIsRoot},
       {"Reciprocal|Inv|Rsqrt|SqrtGrad", op::kDividesByFirst},
       {"RealDiv|Div|FloorDiv|FloorMod|Xdivy", op::kDividesBySecond},
-      {"(Log)?Softmax", op::kIsSoftmax}};
+      {"(Log)?Softmax", op::kIsSoftmax},
+      {"(Sparse)?SoftmaxCrossEntropyWithLogits", op::kTakesLogits | op::kPicksOneClass}};
   // On some CPUs TensorFlow swaps ops for oneDNN's: Softmax becomes _MklSoftmax.
   static const LazyRE2 kOneDnn = {"^_Mkl(Native)?"};
   RE2::Replace(&name, *kOneDnn, "");
@@ -131,10 +132,22 @@ OpTraits TensorFlowCause(const std::string& name) {
   return kTable.Of(name) | TensorFlowArithmetic(name);
 }
 
+// PyTorch's and Keras's losses and activations. Keras's get "_with_logits" for `from_logits`.
+OpTraits LossOrActivation(const std::string& name) {
+  static const OpTable kTable = {
+      {"cross_entropy|.*_with_logits", op::kTakesLogits},
+      {"binary_cross_entropy|.*_crossentropy", op::kTakesProbabilities},
+      {"nll_loss", op::kTakesLogProbabilities},
+      {"cross_entropy|nll_loss|.*categorical_crossentropy.*", op::kPicksOneClass},
+      {"relu6?|softplus|(hard_?)?sigmoid|softmax|exp(onential)?|abs", op::kIsNeverNegative},
+      {"(hard_?)?sigmoid|softmax|tanh|softsign", op::kIsWithinOne}};
+  return kTable.Of(name);
+}
+
 }  // namespace
 
 OpTraits TraitsOfOp(const std::string& name) {
-  return PyTorchFunction(name) | TensorFlowCause(name);
+  return PyTorchFunction(name) | TensorFlowCause(name) | LossOrActivation(name);
 }
 
 OpTraits TraitsOf(const Node& node, bool is_in_outline) {
@@ -153,6 +166,11 @@ OpTraits TraitsOf(const Node& node, bool is_in_outline) {
   return (own & (op::kIsModelInput | op::kIsLoss)) |
          (of_any & (op::kAbsorbsNegInf | op::kHidesInputs | op::kIsCompiled)) |
          (of_all & ~op::kIsLoss);
+}
+
+bool SeedsGradients(const std::string& tensor) {
+  static const LazyRE2 kSeed = {R"((.*/)?gradients(_\d+)?/(Fill|grad_ys_0(/Const)?):0)"};
+  return RE2::FullMatch(tensor, *kSeed);
 }
 
 std::string NodeInUsersProgram(std::string node) {

@@ -69,6 +69,16 @@ enum : OpTraits {
   kLeavesMemoryAsItIs = 1ULL << 43,
   kLoadsState = 1ULL << 44,
   kIsCompiled = 1ULL << 45,  // Stands for ops that a compiler hides.
+
+  // What a loss takes.
+  kTakesLogits = 1ULL << 46,
+  kTakesProbabilities = 1ULL << 47,
+  kTakesLogProbabilities = 1ULL << 48,
+  kPicksOneClass = 1ULL << 49,
+
+  // The range of the result.
+  kIsNeverNegative = 1ULL << 50,
+  kIsWithinOne = 1ULL << 51,
 };
 
 }  // namespace op
@@ -78,6 +88,9 @@ OpTraits TraitsOf(const Node& node, bool is_in_outline);
 
 // Of the op that a Cause names.
 OpTraits TraitsOfOp(const std::string& name);
+
+// Whether this is the constant from which TensorFlow's backward pass starts.
+bool SeedsGradients(const std::string& tensor);
 
 // The node of the user's program whose source line answers for this one. A framework makes nodes
 // of its own for gradients, for feeds, and for tensors from other devices.

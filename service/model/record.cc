@@ -11,6 +11,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "service/model/spike.h"
 
 namespace healthpill {
@@ -95,6 +96,15 @@ bool IsNamedLikeLoss(const Record& record) {
   return absl::StrContains(name, "loss") && !absl::StrContains(name, "scale");
 }
 
+bool IsLearningRate(const Record& record) {
+  const auto* pill = std::get_if<Pill>(&record.summary);
+  if (pill == nullptr || pill->count != 1 || IsGradient(record.role)) return false;
+  absl::string_view name = record.tensor;
+  absl::ConsumeSuffix(&name, ":0");
+  name.remove_prefix(name.find_last_of("/.") + 1);
+  return absl::EqualsIgnoreCase(name, "learning_rate") || absl::EqualsIgnoreCase(name, "lr");
+}
+
 bool IsUnchanged(const Pill& a, const Pill& b) {
   // The moments' last digits depend on where the stream cut the tensor, and on the backend.
   const double slack = 2e-6 * (std::abs(a.mean) + std::sqrt(a.variance));
@@ -142,6 +152,8 @@ size_t BytesOf(const Entry& entry) {
     }
   } else if (const auto* file = std::get_if<SourceFile>(&entry)) {
     bytes += file->text.size();
+  } else if (const auto* probe = std::get_if<Probe>(&entry)) {
+    for (const Record& each : probe->tensors) bytes += sizeof each + each.tensor.size();
   }
   return bytes;
 }

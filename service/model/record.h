@@ -110,6 +110,9 @@ bool IsScalarActivation(const Record& record);
 // A scalar activation with "loss" in its name, other than the loss scale.
 bool IsNamedLikeLoss(const Record& record);
 
+// A scalar whose name ends in the word "learning_rate" or "lr".
+bool IsLearningRate(const Record& record);
+
 // Of a pass through the model that is no part of training.
 inline bool IsOfEvaluation(const Record& record) { return record.tensor.starts_with("eval:"); }
 
@@ -144,6 +147,7 @@ struct Node {
   bool watched = false;              // Whether the trainer offers its outputs.
   std::vector<std::string> gates;    // "slot:DebugOp" for each of its watches.
   std::vector<std::string> through;  // In an outline, the unwatched ops that lead from the inputs.
+  bool is_trained = false;           // Of a weight in an outline. This alone is not stored.
 };
 
 // The ops that one kind of step runs, on all devices.
@@ -233,8 +237,20 @@ struct Fact {
   std::string value;  // It replaces that of an earlier fact with the same kind, subject and step.
 };
 
-using Entry =
-    std::variant<Record, Step, Graph, Traceback, SourceFile, Reject, Drops, Gap, Finding, Fact>;
+// Tensors that a trainer shows to the rules. It is not stored. collector.proto explains the fields.
+struct Probe {
+  // Numbered as collector.proto's ProbeKind.
+  enum class Kind : uint8_t { kUnknown, kLoss, kLeftoverGradient, kLoadedMoments, kInitialWeights };
+
+  int64_t step = 0;
+  Kind kind = Kind::kUnknown;
+  std::vector<Record> tensors;  // Each has a pill, a dtype and a shape.
+  std::string loss_function;
+  std::string activation;
+};
+
+using Entry = std::variant<Record, Step, Graph, Traceback, SourceFile, Reject, Drops, Gap, Finding,
+                           Fact, Probe>;
 
 // Graphs, tracebacks and source, which come with a trainer's first step and serve all the others.
 bool IsSentOnce(const Entry& entry);

@@ -25,11 +25,13 @@ inline double Magnitude(const Pill& pill) {
 // The largest magnitude that one tensor has had.
 class Peak {
  public:
-  // Takes in a sighting, and returns the earlier peak if this is kSpikeFactor times as high.
+  // Takes in a sighting, and returns the earlier peak if this is far above it.
   std::optional<double> Note(int64_t step, DType dtype, double magnitude) {
     if (magnitude == 0 || !IsFloating(dtype)) return std::nullopt;
     const double earlier = magnitude_;
-    const bool jumps = steps_ >= kStepsToFormAPeak && magnitude >= kSpikeFactor * earlier;
+    const bool jumps = steps_ >= kStepsToFormAPeak
+                           ? magnitude >= kSpikeFactor * earlier
+                           : steps_ > 0 && magnitude >= kEarlyFactor * std::max(1.0, earlier);
     magnitude_ = std::max(earlier, magnitude);
     steps_ += steps_ == 0 || step != last_step_ ? 1 : 0;
     last_step_ = step;
@@ -40,6 +42,7 @@ class Peak {
 
  private:
   static constexpr int64_t kStepsToFormAPeak = 3;
+  static constexpr double kEarlyFactor = 1000;  // Before that, only an explosion counts.
 
   double magnitude_ = 0;
   int64_t last_step_ = 0;

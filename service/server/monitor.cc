@@ -8,6 +8,7 @@
 
 #include "kernels/status_macros.h"
 #include "service/diagnosis/report/terminal.h"
+#include "service/model/loss/divergence.h"
 
 namespace healthpill::server {
 namespace {
@@ -64,7 +65,9 @@ void Monitor::Notice(std::span<const Item> items) {
       const auto* record = std::get_if<Record>(&item.entry);
       news->has_bad |= record != nullptr && HasNonFinite(record->summary);
       const auto* finding = std::get_if<Finding>(&item.entry);
-      if (finding != nullptr && finding->is_confirmed) news->finding = {attempt->rank, *finding};
+      if (finding == nullptr || !finding->is_confirmed) continue;
+      news->finding = {attempt->rank, *finding};
+      news->has_divergence |= finding->kind == Divergence::kKind;
     }
   }
   Wake();
@@ -117,6 +120,7 @@ absl::Status Monitor::Look(const std::map<std::string, News>& news, bool last) {
     run.last_news = Clock::now();
     if (of_run.finding) run.news.finding = of_run.finding;
     const auto wait = of_run.finding ? std::chrono::seconds(0) : kPauseBetweenWarnings;
+    if (of_run.has_divergence && !run.is_diverged) run.rested_at = run.last_news;
     run.warnings_due = std::min(run.warnings_due, std::max(run.rested_at, run.last_news + wait));
   }
   std::erase_if(runs_, [](const auto& entry) {
@@ -156,11 +160,15 @@ absl::Status Monitor::LogWarnings(const std::string& name, Run& run) {
   });
   HP_ASSIGN_OR_RETURN(const diagnosis::Diagnosis diagnosis, diagnosis::Diagnose(*reader_, own));
   for (const diagnosis::Warning& warning : diagnosis.warnings.list) {
-    if (warning.is_confirmed &&
-        run.warned.emplace(warning.kind, warning.rank, warning.tensor).second) {
+    // Each spike of the loss is news, whichever tensor it is laid to.
+    const std::string subject =
+        warning.kind == "loss_spike" ? std::to_string(warning.first_step) : warning.tensor;
+    if (warning.is_confirmed && run.warned.emplace(warning.kind, warning.rank, subject).second) {
       spdlog::warn("run {:?}, {}", name, ToText(WarningLine(warning)));
     }
   }
+  if (diagnosis.has_surely_diverged() && !run.is_diverged) report_(diagnosis);
+  run.is_diverged = diagnosis.has_surely_diverged();
   run.warnings_due = Clock::time_point::max();
   run.rested_at = Clock::now() + kRestPerWarnings * (Clock::now() - start);
   return absl::OkStatus();

@@ -47,6 +47,7 @@ class Monitor {
   struct News {
     std::set<int64_t> ranks;
     bool has_bad = false;
+    bool has_divergence = false;
     std::optional<std::pair<int64_t, Finding>> finding;  // The last confirmed one, with its rank.
   };
 
@@ -61,7 +62,8 @@ class Monitor {
     std::map<int64_t, Rank> followed;            // By attempt id.
     std::set<int64_t> reported;                  // Attempt ids.
     std::optional<Clock::time_point> failed_at;  // While the report waits for other ranks.
-    std::set<std::tuple<std::string, int64_t, std::string>> warned;  // Kind, rank and tensor.
+    std::set<std::tuple<std::string, int64_t, std::string>> warned;  // Kind, rank and subject.
+    bool is_diverged = false;  // At the last look for warnings.
     Clock::time_point warnings_due = Clock::time_point::max();
     Clock::time_point rested_at;  // Before this, no look for warnings is due.
   };

@@ -146,8 +146,9 @@ class TensorMapper {
       samples.push_back({fullest->number, column, std::min(stride, shares.size() - column)});
     }
     // Those would miss a spike.
-    HP_ASSIGN_OR_RETURN(const std::set<int64_t> found,
+    HP_ASSIGN_OR_RETURN(const diagnosis::FindingSteps steps,
                         diagnosis::StepsWithFindings(reader_, attempt_));
+    const std::set<int64_t>& found = steps.found;
     int64_t budget = kRecordBudget;
     for (size_t column = 0; column < shares.size() && budget > 0; ++column) {
       const auto step = found.lower_bound(shares[column].front().number);

@@ -23,12 +23,12 @@ class _Board(Protocol):
 
 
 class _File:
-    def __init__(self, settings: Settings, step: int) -> None:
+    def __init__(self, settings: Settings, failure: str) -> None:
         folder = folder_of(settings)
         # A job that is started again may fail at the same step.
         launches = len(list(folder.glob(f"rank{settings.rank}-*.pills")))
         job = zlib.crc32(_wire.utf8(settings.fallback_run))
-        self._path = folder / f"failure.{job:08x}-{launches}-step{step}.json"
+        self._path = folder / f"failure.{job:08x}-{launches}-{failure}.json"
 
     def post(self, text: bytes) -> bool:
         with contextlib.suppress(FileExistsError), self._path.open("xb") as file:
@@ -45,9 +45,9 @@ class _File:
 class _Store:
     """That through which torch.distributed's ranks found each other."""
 
-    def __init__(self, settings: Settings, step: int) -> None:
+    def __init__(self, settings: Settings, failure: str) -> None:
         self._store = torch_distributed().distributed_c10d._get_default_store()
-        self._key = f"healthpill/{settings.run}/{step}"
+        self._key = f"healthpill/{settings.run}/{failure}"
 
     def post(self, text: bytes) -> bool:
         return bool(self._store.compare_set(self._key, "", text) == text)
@@ -67,9 +67,11 @@ def elect(own: Report, settings: Settings) -> Report:
     if settings.ranks <= 1:
         return own
     origin = own.diagnosis["origin"]
+    # Ranks may differ on when a divergence began, and each reports only one.
+    failure = "diverged" if own.diagnosis["verdict"] == "diverged" else f"step{origin['step']}"
     # With no way to agree, each rank speaks for itself.
     with contextlib.suppress(Exception):
-        board = (_File if settings.logdir else _Store)(settings, origin["step"])
+        board = (_File if settings.logdir else _Store)(settings, failure)
         if other := _await_report(board, _head_start_of_others(origin)):
             return other
         if not board.post(json.dumps(own._asdict()).encode()):

@@ -17,7 +17,8 @@ _MOST_STEPS_WITH_INPUTS = 6
 
 
 class Excerpt:
-    """Has each step that turned bad, with its run-up and the step after it.
+    """Has each step that turned bad, with its run-up and the step after it; and of a divergence,
+    the steps before the loss began to rise, and those before it was found.
 
     Any thread may call `note`. The other methods are for one thread at a time.
     """
@@ -30,11 +31,13 @@ class Excerpt:
         self._recent: collections.deque[Part] = collections.deque()
         self._recent_records = 0
         self._recent_ends = 0
+        self._before_rise: list[Part] = []
         self._chosen: list[Part] = []
         self._inputs: dict[int, Inputs] = {}  # By step.
         self._steps_owed = 0
         self._skips_in_a_row = 0
         self._has_failed = False  # Then all is broken, and only a halt is news.
+        self._has_diverged = False
         self.is_due = False  # Whether a step that it has taken in has ended since the last look.
 
     def note(self, part: Part, urgency: Urgency) -> None:
@@ -44,6 +47,7 @@ class Excerpt:
             if has_ended:
                 is_skipped = part.outcome == Outcome.SKIPPED
                 self._skips_in_a_row = self._skips_in_a_row + 1 if is_skipped else 0
+                self._follow_loss(part)
             is_news = urgency == Urgency.TURNED_BAD or self._skips_in_a_row in _TELLING_STREAKS
             if part.outcome == Outcome.HALTED or (is_news and not self._has_failed):
                 self._steps_owed = 2
@@ -80,6 +84,10 @@ class Excerpt:
             if not self._steps_owed and not self.is_due:
                 self._inputs.clear()
 
+    def note_divergence(self) -> None:
+        """A non-finite value may yet follow, and is news."""
+        self._forget_frames()
+
     def note_failure(self, step: int) -> Inputs | None:
         """Starts afresh, and returns that step's inputs."""
         self._forget_frames()
@@ -89,6 +97,16 @@ class Excerpt:
             if not any(part.outcome == Outcome.HALTED for part in self._chosen):
                 self._chosen, self._inputs, self._steps_owed, self.is_due = [], {}, 0, False
             return inputs
+
+    def _follow_loss(self, part: Part) -> None:
+        if part.divergence and not (self._has_diverged or self._has_failed):
+            self._has_diverged = self.is_due = True
+            self._chosen += self._before_rise
+            self._choose_recent()
+        if part.rising_since is None:
+            self._before_rise = []
+        elif part.rising_since == part.step:
+            self._before_rise = list(self._recent)
 
     def _forget_frames(self) -> None:
         self._frames: list[bytes] = []

@@ -1,4 +1,4 @@
-"""Diagnoses this rank when it turns bad, and does what `on_failure` says."""
+"""Diagnoses this rank when it turns bad or diverges, and does what `on_failure` says."""
 
 import contextlib
 import dataclasses
@@ -86,7 +86,7 @@ class Judge:
                 self._diagnose(is_last)
         except Exception as error:
             if not self._has_warned:
-                _log.warning("healthpill: cannot diagnose non-finite values here: %r", error)
+                _log.warning("healthpill: cannot diagnose a failure here: %r", error)
             self._has_warned = True
         finally:
             self._has_finished |= is_last
@@ -99,7 +99,11 @@ class Judge:
             self._excerpt.note_health()
             return
         origin = own.diagnosis["origin"]
-        inputs = self._excerpt.note_failure(origin["step"])
+        inputs = None
+        if own.diagnosis["verdict"] == "diverged":
+            self._excerpt.note_divergence()
+        else:
+            inputs = self._excerpt.note_failure(origin["step"])
         own.diagnosis["run"] = self._name or None
         if inputs and not election.is_victim(origin):
             name = f"rank{origin['rank']}-step{origin['step']}-{uuid.uuid4().hex[:6]}.inputs.pt"

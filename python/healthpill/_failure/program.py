@@ -28,7 +28,7 @@ def diagnose(rank_file: bytes, only_settled: bool) -> Report | None:
         if not result.stdout:
             raise RuntimeError(result.stderr.strip())
         diagnosis = json.loads(result.stdout)
-        if diagnosis["verdict"] != "nonfinite":
+        if diagnosis["verdict"] not in ("nonfinite", "diverged"):
             return None
         return Report(diagnosis, _run(folder).stdout)
     finally:

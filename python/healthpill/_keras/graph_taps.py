@@ -92,9 +92,10 @@ class GraphTaps:
         for part in tf.nest.flatten(tensor, expand_composites=True):
             self._names[part.ref()] = name
 
-    def knows(self, tensor: Any) -> bool:
+    def name_of(self, tensor: Any) -> str | None:
         parts = tf.nest.flatten(tensor, expand_composites=True)
-        return all(part.ref() in self._names for part in parts)
+        names = [self._names.get(part.ref()) for part in parts]
+        return names[0] if all(names) else None
 
     def node(self, name: str, tensor: Any, layer: Any, arguments: Any, weights: Named) -> Node:
         """Walks back through the graph, as far as tensors and weights that have names."""

@@ -32,6 +32,7 @@ class Hooks:
     def __init__(
         self, model: Any, names: Names, recorder: Recorder, taps: "EagerTaps | GraphTaps"
     ) -> None:
+        self.prediction: str | None = None  # The tensor that the loss is given, if that is one.
         self._model = model
         self._names = names
         self._recorder = recorder
@@ -103,6 +104,9 @@ class Hooks:
         loss = compute_loss(*args, **kwargs)
         if self._taps.is_in_step():
             with harmless(self._recorder):
+                prediction = args[2] if args[2:] else kwargs.get("y_pred")
+                if keras.ops.is_tensor(prediction):
+                    self.prediction = self._taps.name_of(prediction)
                 # The first argument is the model's input, which a loss seldom reads.
                 self._tap_results(LOSS, loss, None, (args[1:], {**kwargs, "x": None}))
         return loss
@@ -110,7 +114,7 @@ class Hooks:
     def _tap_results(self, name: str, results: Any, layer: Any, arguments: Any) -> None:
         tensors = []
         for each, tensor in _tensors_in(results, name):
-            if layer is not self._model or not self._taps.knows(tensor):
+            if layer is not self._model or not self._taps.name_of(tensor):
                 self._describe(self._taps.node(each, tensor, layer, arguments, self._weights))
                 tensors.append((each, tensor))
         self._tap_activations(tensors)

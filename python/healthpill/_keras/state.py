@@ -9,7 +9,7 @@ from healthpill._arrays import pill
 from healthpill._keras.names import Names, inner, optimizers_of
 from healthpill._native import Pill, Record
 from healthpill._recorder import Recorder
-from healthpill._records import Node, Outcome, Role
+from healthpill._records import LEARNING_RATE, Node, Outcome, ProbeKind, Role
 
 ValueOf = Callable[[Any], Any]  # On JAX, a variable does not hold its value during `fit`.
 
@@ -29,6 +29,11 @@ class State:
 
     def before_step(self, value_of: ValueOf) -> dict[int, Pill]:
         """The loss scales, by the optimizer's id."""
+        if self._watched_steps == 0:
+            self._probe_initial_weights(value_of)
+        for number, optimizer in enumerate(self._optimizers):
+            name = f"{LEARNING_RATE}/{number}" if number else LEARNING_RATE
+            self.record(name, Role.OTHER, _learning_rate(inner(optimizer), value_of))
         self._batches_before = self._batches_of_scalers(value_of)
         scales = {}
         for optimizer in self._optimizers:
@@ -58,6 +63,12 @@ class State:
             reading = self._recorder.read(name, tensor)
             self._recorder.add(Record(name, role, reading, None))
 
+    def _probe_initial_weights(self, value_of: ValueOf) -> None:
+        self._names.update()
+        named = [(self._names[each], each) for each in self._names.weights if each.trainable]
+        readings = [(name, self._recorder.read(name, value_of(each))) for name, each in named]
+        self._recorder.probe(ProbeKind.INITIAL_WEIGHTS, readings)
+
     def _is_alarmed(self) -> bool:
         before, self._alarms = self._alarms, self._recorder.count_alarms()
         return self._alarms > before
@@ -78,8 +89,12 @@ class State:
         return bool(self._recorded_update == before)
 
     def _record_weights(self, value_of: ValueOf) -> None:
-        for weight in self._names.weights[self._described_weights :]:
-            self._recorder.describe(Node(self._names[weight], "Variable"))
+        if new_weights := self._names.weights[self._described_weights :]:
+            owned = (inner(each)._trainable_variables for each in self._optimizers)
+            trained = {id(weight) for weights in owned for weight in weights if weight.trainable}
+        for weight in new_weights:
+            is_trained = id(weight) in trained
+            self._recorder.describe(Node(self._names[weight], "Variable", is_trained=is_trained))
         self._described_weights = len(self._names.weights)
         for weight in self._names.weights:
             self.record(self._names[weight], Role.WEIGHT, value_of(weight))
@@ -94,6 +109,13 @@ class State:
                     self._recorder.describe(Node(name, op, (weight,) if weight else ()))
                     role = Role.OPTIMIZER if weight else Role.OTHER
                     self.record(name, role, value_of(variable))
+
+
+def _learning_rate(optimizer: Any, value_of: ValueOf) -> Any:
+    rate = optimizer._learning_rate
+    if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        return rate(_batches(optimizer, value_of) // (optimizer.gradient_accumulation_steps or 1))
+    return value_of(rate) if isinstance(rate, keras.Variable) else rate()
 
 
 def _batches(optimizer: Any, value_of: ValueOf) -> int:

@@ -9,6 +9,7 @@ import keras
 from healthpill._keras.hooks import Hooks, harmless
 from healthpill._keras.names import LOSS, MEAN_LOSS, Names
 from healthpill._keras.patches import Patches
+from healthpill._keras.probes import LossProbe
 from healthpill._keras.state import State, ValueOf
 from healthpill._keras.taps import Answer, EagerTaps, Tray
 from healthpill._recorder import Recorder
@@ -37,6 +38,8 @@ class Steps:
         self._recorder = recorder
         self._names = Names(model)
         self._state = State(model, self._names, recorder)
+        self._loss_probe = LossProbe(model, self._names, recorder)
+        self._hooks: Hooks | None = None
         self._tray = Tray(recorder)
         self._taps: EagerTaps | GraphTaps = EagerTaps(self._tray)
         self._plain = self._watched = function  # Each of these trains on one batch.
@@ -54,10 +57,10 @@ class Steps:
                 from healthpill._keras import graph_taps
 
                 self._taps = graph_taps.GraphTaps(self._tray)
-            hooks = Hooks(model, self._names, recorder, self._taps)
+            hooks = self._hooks = Hooks(model, self._names, recorder, self._taps)
             self._watched = self._make_function(functools.partial(hooks.run_step, model.train_step))
         else:
-            hooks = Hooks(model, self._names, recorder, self._taps)
+            hooks = self._hooks = Hooks(model, self._names, recorder, self._taps)
             self._watched = lambda batches: hooks.run_step(lambda _: function(batches), batches[0])
 
     def execute(self, left_in_epoch: int | None, *arguments: Any) -> Any:
@@ -147,6 +150,11 @@ class Steps:
                     if cause := entry.find_cause():
                         self._recorder.ask(Answer(cause), entry.record.name)
             self._recorder.add(entry.record)
+        if self._loss_probe.steps_left and self._hooks and self._hooks.prediction:
+            activations = (each for each in entries if each.record.role == Role.ACTIVATION)
+            readings = {each.record.name: each.reading for each in activations}
+            with harmless(self._recorder):
+                self._loss_probe.take(self._hooks.prediction, readings)
         return {entry.record.name for entry in entries}
 
     def _make_function(self, train_step: Callable[[Any], Any]) -> Any:

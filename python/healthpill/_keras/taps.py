@@ -34,6 +34,7 @@ class Answer:
 class Entry:
     place: int
     record: Record
+    reading: Reading | str
     find_cause: Callable[[], Cause | None] | None = None  # To be called once the step has ended.
 
 
@@ -52,7 +53,8 @@ class Tray:
     def put(self, place: int, name: str, role: Role, reading: Reading | str, scaler: int) -> int:
         """Returns the entry's ticket."""
         ticket = next(self._tickets)
-        self._entries[ticket] = Entry(place, Record(name, role, reading, self.scales.get(scaler)))
+        record = Record(name, role, reading, self.scales.get(scaler))
+        self._entries[ticket] = Entry(place, record, reading)
         return ticket
 
     def take(self) -> list[Entry]:
@@ -87,15 +89,15 @@ class EagerTaps:
     def remember(self, name: str, tensor: Any) -> None:
         self._names[id(tensor)] = (name, tensor)
 
-    def knows(self, tensor: Any) -> bool:
-        return id(tensor) in self._names
+    def name_of(self, tensor: Any) -> str | None:
+        return self._names[id(tensor)][0] if id(tensor) in self._names else None
 
     def node(self, name: str, tensor: Any, layer: Any, arguments: Any, weights: Named) -> Node:
         """`layer` is None for the loss."""
         if name not in self._lines:
             self._lines[name] = sources.UNKNOWN if layer is None else sources.of_layer(layer)
-        if self.knows(tensor):
-            inputs = [self._names[id(tensor)][0]]
+        if same := self.name_of(tensor):
+            inputs = [same]
         else:
             given = (self._names.get(id(each)) for each in keras.tree.flatten(arguments))
             inputs = [known[0] for known in given if known]

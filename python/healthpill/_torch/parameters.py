@@ -1,6 +1,7 @@
 """Watches parameters: their gradients, their values, and the optimizer's state for them."""
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from healthpill._native import Pill, Reading, Record
-from healthpill._records import Cause, Known, Node, Role
+from healthpill._records import Cause, Known, Node, ProbeKind, Role
 from healthpill._torch import compiled, source
 from healthpill._torch.attachments import Attachments
 from healthpill._torch.journal import Journal, Named
@@ -32,13 +33,14 @@ class Parameters:
         self._names: dict[Any, str] = {}
         self._stand_ins: dict[Any, str] = {}  # FSDP's gathered parameters.
         self._hooked: set[Any] = set()
+        self._nodes: dict[Any, Node] = {}  # Of the model's own parameters that are wanted.
         self._slots = [(place, key) for place in places for key in place.module._parameters]
         for place, key, parameter in self._filled_slots():
             if parameter not in self._names:
                 name = self._names[parameter] = join(place.name, key)
                 file, line = source.line_of(place) or source.NO_LINE
                 if self._recorder.wants(name):
-                    self._recorder.describe(Node(name, "Parameter", file=file, line=line))
+                    self._nodes[parameter] = Node(name, "Parameter", file=file, line=line)
         sharded = [place for place in places if hasattr(place.module, "unshard")]
         self._is_sharded = bool(sharded)
         for place in sharded:
@@ -88,6 +90,13 @@ class Parameters:
             self._wanted_of[id(optimizer)] = self._wanted(parameters)
         all_owned = set().union(*owned)
         self._wanted_of[None] = self._wanted(each for each in self._names if each not in all_owned)
+        for parameter, node in self._nodes.items():
+            is_trained = parameter.requires_grad and parameter in all_owned
+            self._recorder.describe(dataclasses.replace(node, is_trained=is_trained))
+
+    def of_the_model(self, optimizer: Any) -> Iterator[tuple[str, Any]]:
+        """An optimizer may also have copies of them, as for mixed precision."""
+        return (each for each in self._wanted_of.get(id(optimizer), ()) if each[1] in self._nodes)
 
     def record_gradients(self, optimizer: Any, scale: Pill | None = None) -> list[Reading | str]:
         """`scale` is the pill of the loss scale, if that is still on them."""
@@ -100,7 +109,12 @@ class Parameters:
 
     def record_bad_state(self, optimizer: Any) -> None:
         self.hook_trainable()
-        self._record_if_bad(self._state_of(optimizer), Role.OPTIMIZER)
+        state = dict(self._record_if_bad(self._state_of(optimizer), Role.OPTIMIZER))
+        for name, first in state.items():
+            if name.endswith(":exp_avg") and (second := state.get(f"{name}_sq")):
+                self._recorder.probe(
+                    ProbeKind.LOADED_MOMENTS, [(name, first), (f"{name}_sq", second)]
+                )
 
     def record_weights(self, optimizer: Any | None, frozen_too: bool) -> None:
         """The optimizer's; or with None, those that no optimizer has."""
@@ -121,17 +135,20 @@ class Parameters:
         return tensors
 
     def _record_bad_weights(self) -> None:
-        self._record_if_bad(self._wanted(self._names), Role.WEIGHT)
+        weights = self._record_if_bad(self._wanted(self._names), Role.WEIGHT)
+        self._recorder.probe(ProbeKind.INITIAL_WEIGHTS, weights)
 
-    def _record_if_bad(self, tensors: Named, role: Role) -> None:
+    def _record_if_bad(self, tensors: Named, role: Role) -> list[tuple[str, Reading | str]]:
         """Before they are used, so that a spoiled checkpoint is not blamed on the first module."""
         if not self._recorder.watching:
-            return
-        for name, reading in self._journal.read_together(tensors):
+            return []
+        readings = self._journal.read_together(tensors)
+        for name, reading in readings:
             with contextlib.suppress(RuntimeError):  # The GPU has failed, as later records say.
                 if isinstance(reading, Reading) and reading.pill and not is_finite(reading.pill):
                     self._recorder.ask(Known(Cause("load_state_dict", reading)), name)
                     self._recorder.add(Record(name, role, reading, None))
+        return readings
 
     def _wanted(self, parameters: Iterable[Any]) -> Named:
         named = ((self._names[each], each) for each in parameters)

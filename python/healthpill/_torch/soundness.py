@@ -1,6 +1,8 @@
 """Whether a model is fit to be saved."""
 
+import collections
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +11,42 @@ from torch.nn.parameter import is_lazy
 from healthpill._native import Pill, Reading
 from healthpill._torch.buffers import is_statistic
 from healthpill._torch.tensors import parts_of, read_tensor, read_together
+
+_MOST_BAD_LOSSES_IN_A_ROW = 3  # In skipped steps, as the diagnosis has it.
+
+
+@dataclass
+class Update:
+    """One call of an optimizer's `step`."""
+
+    gradients: list[Reading | str] | None = None
+    overflow: Pill | None = None  # A fused optimizer is called even for a step that is skipped.
+
+    def is_applied(self) -> bool:
+        return self.overflow is None or bool(self.overflow.zero)
+
+
+class RecentSteps:
+    """The updates and the losses of the last few watched steps."""
+
+    def __init__(self) -> None:
+        self._steps: collections.deque[tuple[list[Update], list[Reading | str]]]
+        self._steps = collections.deque(maxlen=_MOST_BAD_LOSSES_IN_A_ROW + 1)
+
+    def add(self, updates: list[Update], losses: list[Reading | str]) -> None:
+        self._steps.append((updates, losses))
+
+    def are_sound(self, state: list[Any]) -> bool:
+        """Waits for the GPU, and raises if it cannot tell."""
+        last = self._steps[-1][0] if self._steps else []
+        applied = [
+            each for update in last if update.is_applied() for each in update.gradients or ()
+        ]
+        is_stuck = len(self._steps) == self._steps.maxlen and not any(
+            any(map(Update.is_applied, updates)) or are_finite([], losses)
+            for updates, losses in self._steps
+        )
+        return not is_stuck and are_finite(state, applied)
 
 
 def state_of(model: Any | None, optimizers: list[Any]) -> list[Any]:

@@ -1,15 +1,12 @@
 """Follows a PyTorch trainer from step to step."""
 
-import collections
 import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from healthpill._native import Pill, Reading
 from healthpill._recorder import Recorder
 from healthpill._records import Inquiry, Outcome
 from healthpill._torch import compiled, names
@@ -21,11 +18,11 @@ from healthpill._torch.ops import mode, stack
 from healthpill._torch.ops.values import Value
 from healthpill._torch.optimizers import Optimizers
 from healthpill._torch.parameters import parameters_of
-from healthpill._torch.soundness import are_finite, state_of
+from healthpill._torch.probes import Probes
+from healthpill._torch.soundness import RecentSteps, Update, are_finite, state_of
 from healthpill._torch.structure import Structure
 
 _STATE_EVERY = 10  # Of the watched steps; and whenever something spikes or turns bad.
-_MOST_BAD_LOSSES_IN_A_ROW = 3  # In skipped steps, as the diagnosis has it.
 
 _ON_ANOTHER_THREAD = (
     "ops and the loss are not seen, since the model runs on another thread than the one that "
@@ -35,28 +32,6 @@ _HIDDEN_OUTPUTS = (
     "gradients and weights are seen, but no inner module's output. If the model was compiled and "
     "run before `watch`, watch it first, or call torch.compiler.reset()"
 )
-
-
-@dataclass
-class _Update:
-    """One call of an optimizer's `step`."""
-
-    gradients: list[Reading | str] | None = None
-    overflow: Pill | None = None  # A fused optimizer is called even for a step that is skipped.
-
-    def is_applied(self) -> bool:
-        return self.overflow is None or bool(self.overflow.zero)
-
-
-@dataclass
-class _Result:
-    """Of one watched step."""
-
-    updates: list[_Update]
-    losses: list[Reading | str]
-
-    def has_survived_its_loss(self) -> bool:
-        return any(each.is_applied() for each in self.updates) or are_finite([], self.losses)
 
 
 class Steps:
@@ -75,6 +50,7 @@ class Steps:
         self._attachments = Attachments()
         self._journal = Journal(recorder, model)
         self._journal.is_inference = not optimizers
+        self._probes = Probes(self._journal)
         self._ops = mode.for_this_thread() if with_ops else None
         self._watched_steps = 0
         self._called_at = 0  # How many steps of all watchers had ended by the model's last call.
@@ -82,9 +58,9 @@ class Steps:
         self._has_followed_changes = False  # In this step.
         # These three are by the optimizer's id.
         self._alarms: dict[int, int] = {}  # How many there had been at its last update.
-        self._under_way: dict[int, _Update] = {}
-        self._updates: dict[int, _Update] = {}  # Each one's latest in this step.
-        self._results = collections.deque[_Result](maxlen=_MOST_BAD_LOSSES_IN_A_ROW + 1)
+        self._under_way: dict[int, Update] = {}
+        self._updates: dict[int, Update] = {}  # Each one's latest in this step.
+        self._recent = RecentSteps()
 
         self._guarded_before_update = self.guarded(self._before_update)
         self._guarded_after_update = self.guarded(self._after_update)
@@ -102,14 +78,7 @@ class Steps:
 
     def is_sound(self) -> bool:
         """Waits for the GPU, and raises if it cannot tell."""
-        last = self._results[-1].updates if self._results else []
-        applied = [
-            each for update in last if update.is_applied() for each in update.gradients or ()
-        ]
-        is_stuck = len(self._results) == self._results.maxlen and not any(
-            result.has_survived_its_loss() for result in self._results
-        )
-        return not is_stuck and are_finite(state_of(self._model(), self.optimizers), applied)
+        return self._recent.are_sound(state_of(self._model(), self.optimizers))
 
     def close(self, failed: bool) -> None:
         self.recorder.at_exit = None
@@ -129,8 +98,13 @@ class Steps:
     # What the op log tells.
 
     def on_loss(self, tensor: Any, value: Value) -> None:
+        self._probes.before_backward()
         if self._owns_the_loss():
             self.logged.add_loss(tensor, value)
+
+    def on_loss_function(self, name: str, prediction: Any, target: Any, value: Value) -> None:
+        if self._owns_the_loss() and not self._journal.notice_capture():
+            self._probes.on_loss_function(name, prediction, target, value)
 
     def on_scaler(self, scaler: Any) -> None:
         if scaler is None or self._journal.scaler is not None or not scaler.is_enabled():
@@ -258,7 +232,7 @@ class Steps:
     def _halt_if_bad(self, optimizer: Any) -> None:
         if getattr(optimizer, "found_inf", None) is not None:  # It will skip the update itself.
             return
-        update = self._under_way.get(id(optimizer), _Update())
+        update = self._under_way.get(id(optimizer), Update())
         is_read = update.gradients is not None and self.recorder.wants_all
         gradients = (each.grad for each in parameters_of(optimizer))
         unread = [] if is_read else [each for each in gradients if each is not None]
@@ -269,7 +243,7 @@ class Steps:
 
     def _before_update(self, optimizer: Any, has_closure: bool) -> None:
         self._journal.notice_capture()
-        update = self._under_way.setdefault(id(optimizer), _Update())
+        update = self._under_way.setdefault(id(optimizer), Update())
         if not has_closure:  # Which has yet to compute them.
             self._record_gradients(optimizer, update)
             if self._ops is not None and not stack.is_in_backward():
@@ -283,6 +257,7 @@ class Steps:
         steps = self._optimizers.steps_ended_by(optimizer, id(optimizer) in self._updates)
         self._updates[id(optimizer)] = update
         try:
+            self._probes.after_update(optimizer, self._structure.parameters.of_the_model(optimizer))
             if self.recorder.watching:
                 if getattr(optimizer, "found_inf", None) is not None:
                     update.overflow = self._journal.pill_of(optimizer.found_inf)
@@ -303,7 +278,7 @@ class Steps:
         elif self._ops is not None:
             self._ops.update()
 
-    def _record_gradients(self, optimizer: Any, update: _Update) -> None:
+    def _record_gradients(self, optimizer: Any, update: Update) -> None:
         if not self.recorder.watching or update.gradients is not None:
             return
         if not self._updates:
@@ -314,6 +289,7 @@ class Steps:
         scale = getattr(optimizer, "grad_scale", None)
         its_pill = None if scale is None else self._journal.pill_of(scale)
         self._structure.record_buffers()
+        self._probes.record_learning_rate(optimizer, self.optimizers.index(optimizer))
         update.gradients = self._structure.parameters.record_gradients(optimizer, its_pill)
 
     def _record_result(self, optimizer: Any) -> None:
@@ -336,7 +312,7 @@ class Steps:
                 self._journal.end_step()
                 self._structure.end_step()
             elif recorder.watching:
-                self._results.append(_Result(updates, self.logged.losses))
+                self._recent.add(updates, self.logged.losses)
                 self._record_the_rest()
         finally:
             if is_halted:
@@ -365,7 +341,7 @@ class Steps:
         if not self._updates:
             # They show every rank that the step overflowed, wherever that began.
             for optimizer in self.optimizers:
-                self._record_gradients(optimizer, _Update())
+                self._record_gradients(optimizer, Update())
         journal.end_step()
         for optimizer in self.optimizers:
             if id(optimizer) not in self._updates:

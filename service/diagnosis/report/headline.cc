@@ -63,10 +63,21 @@ std::string HowFarHealthy(const Diagnosis& diagnosis) {
       Ranks(StoppedRanks(diagnosis)));
 }
 
+std::string WithWarnings(const Diagnosis& diagnosis) {
+  const int64_t warnings = std::ssize(diagnosis.warnings.list);
+  return warnings == 0 ? "" : ", with " + Counted(warnings, "warning");
+}
+
 }  // namespace
 
 std::string Headline(const Diagnosis& diagnosis) {
   const std::string& run = diagnosis.run;
+  if (diagnosis.diverged) {
+    return fmt::format("Run {} diverged {}{}.", run, When(*diagnosis.origin),
+                       diagnosis.diverged->began_on_one_rank
+                           ? ", on " + Ranks({diagnosis.origin->attempt.rank})
+                           : "");
+  }
   if (diagnosis.origin) {
     return fmt::format("Run {} went wrong {}, {}.", run, When(*diagnosis.origin), Where(diagnosis));
   }
@@ -81,8 +92,9 @@ std::string Headline(const Diagnosis& diagnosis) {
   const std::string ranks = job_ranks > diagnosis.ranks
                                 ? fmt::format("{} of {} ranks", diagnosis.ranks, job_ranks)
                                 : Counted(diagnosis.ranks, "rank");
-  return fmt::format("Run {} is healthy{}: {} on {}, {}.", run, HowFarHealthy(diagnosis),
-                     Counted(diagnosis.steps, "step"), ranks, Counted(diagnosis.records, "record"));
+  return fmt::format("Run {} is healthy{}{}: {} on {}, {}.", run, HowFarHealthy(diagnosis),
+                     WithWarnings(diagnosis), Counted(diagnosis.steps, "step"), ranks,
+                     Counted(diagnosis.records, "record"));
 }
 
 }  // namespace healthpill::diagnosis

@@ -3,6 +3,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "service/diagnosis/report/diverged.h"
 #include "service/diagnosis/report/report.h"
 
 namespace healthpill::diagnosis {
@@ -54,6 +55,31 @@ Json OriginJson(const Origin& origin) {
   return json;
 }
 
+Json RunUpJson(const RunUp& records) {
+  Json series = Mention(records.back());
+  series["steps"] = List(records, [](const Record& each) { return each.step; });
+  series["magnitudes"] = List(records, [](const Record& each) { return Magnitude(each.summary); });
+  return series;
+}
+
+Json MoverJson(const Mover& mover) {
+  Json json = RunUpJson(mover.run_up);
+  json["step"] = mover.first.step;
+  json["rms"] = {mover.before, mover.after};
+  return json;
+}
+
+Json DivergenceJson(const DivergedLoss& loss) {
+  const RunUp& rates = loss.movers.learning_rate;
+  return {{"tensor", loss.finding.tensor},
+          {"step", loss.finding.first_step},
+          {"found_step", loss.finding.found_step},
+          {"message", loss.finding.evidence},
+          {"last_well_step", loss.last_well_step ? Json(*loss.last_well_step) : Json()},
+          {"began_on_one_rank", loss.began_on_one_rank},
+          {"learning_rate", rates.empty() ? Json() : RunUpJson(rates)}};
+}
+
 Json UnfinishedJson(const UnfinishedStep& step) {
   const auto stuck = [](const StuckOp& op) -> Json {
     return {{"node", op.node}, {"op", op.op}, {"inputs", List(op.inputs, [](const Input& input) {
@@ -86,7 +112,7 @@ Json ReportJson(const Report& report) {
 }  // namespace
 
 Json ToJson(const Diagnosis& diagnosis) {
-  constexpr std::array kVerdicts = {"healthy", "nonfinite", "no_data"};
+  constexpr std::array kVerdicts = {"healthy", "nonfinite", "no_data", "diverged"};
   Json json = {{"verdict", kVerdicts.at(static_cast<size_t>(diagnosis.verdict))},
                {"run", TextOrNull(diagnosis.run)},
                {"ranks", diagnosis.ranks},
@@ -96,13 +122,8 @@ Json ToJson(const Diagnosis& diagnosis) {
   if (diagnosis.origin) {
     json["origin"] = OriginJson(*diagnosis.origin);
     json["reached"] = diagnosis.reached ? Mention(*diagnosis.reached) : Json();
-    json["run_up"] = List(diagnosis.run_up, [](const RunUp& records) {
-      Json series = Mention(records.back());
-      series["steps"] = List(records, [](const Record& each) { return each.step; });
-      series["magnitudes"] =
-          List(records, [](const Record& each) { return Magnitude(each.summary); });
-      return series;
-    });
+    json["run_up"] = diagnosis.diverged ? List(MoversToShow(*diagnosis.diverged), MoverJson)
+                                        : List(diagnosis.run_up, RunUpJson);
     json["other_origins"] = List(diagnosis.other_origins, OriginJson);
     json["missing_ranks"] = diagnosis.missing_ranks;
     json["spread"] = List(diagnosis.spread, [](const Spread& spread) -> Json {
@@ -110,15 +131,18 @@ Json ToJson(const Diagnosis& diagnosis) {
           {"rank", spread.rank}, {"step", spread.step}, {"weights", List(spread.weights, Mention)}};
     });
   }
+  if (diagnosis.diverged) json["divergence"] = DivergenceJson(*diagnosis.diverged);
   json["warnings"] = List(diagnosis.warnings.list, [](const Warning& warning) -> Json {
     return {{"kind", warning.kind},
             {"rank", warning.rank},
             {"step", warning.first_step},
+            {"found_step", warning.found_step},
             {"last_step", warning.last_step ? Json(*warning.last_step) : Json()},
             {"tensor", TextOrNull(warning.tensor)},
             {"role", warning.tensor.empty() ? Json() : Json(Name(warning.role))},
             {"message", warning.evidence},
-            {"others", warning.others}};
+            {"others", warning.others},
+            {"cause", TextOrNull(warning.cause)}};
   });
   json["ranks_without_trends"] = diagnosis.warnings.ranks_without_trends;
   json["blind_spots"] = diagnosis.blind_spots;

@@ -6,41 +6,20 @@
 #include <algorithm>
 #include <ranges>
 
+#include "service/diagnosis/report/diverged.h"
 #include "service/diagnosis/report/headline.h"
+#include "service/diagnosis/report/phrases.h"
 #include "service/diagnosis/trace/detector.h"
 #include "service/text/text.h"
 
 namespace healthpill::diagnosis {
 namespace {
 
-using Lines = std::vector<Line>;
-
-constexpr size_t kMostListed = 4;
 constexpr size_t kMostOps = 10;
-
-Line operator+(Line line, const Line& more) {
-  line.insert(line.end(), more.begin(), more.end());
-  return line;
-}
 
 Phrase Detail(Phrase phrase) {
   phrase.is_detail = true;
   return phrase;
-}
-
-Phrase Linked(const Record& record, int64_t rank) {
-  Phrase name(record.tensor);
-  name.link = {record.role, rank, record.step};
-  return name;
-}
-
-// In an outline, a gradient goes by the name of its tensor. In a graph it has a name and a slot of
-// its own.
-Line Subject(const Record& record, int64_t rank) {
-  const bool has_own_name = WithoutSlot(record.tensor) != record.tensor;
-  if (!IsGradient(record.role) || has_own_name) return {Linked(record, rank)};
-  return {record.role == Role::kGradient ? "the gradient of " : "the local gradient of ",
-          Linked(record, rank)};
 }
 
 // "a, b and 3 more".
@@ -238,7 +217,7 @@ Lines ExpectedLines(const Diagnosis& diagnosis) {
 
 Lines NoteLines(const Diagnosis& diagnosis) {
   Lines lines;
-  if (!diagnosis.origin) {  // An origin lists them as its caveats.
+  if (diagnosis.verdict != Verdict::kNonFinite) {  // That has them among its caveats.
     for (const std::string& spot : diagnosis.blind_spots) lines.push_back({spot});
   }
   for (const auto& [attempt, origin] : diagnosis.failed_attempts) {
@@ -303,7 +282,10 @@ Report MakeReport(const Diagnosis& diagnosis) {
   };
   if (diagnosis.verdict == Verdict::kNoData)
     add("possible_causes", "Possible causes", CausesOfNoData(diagnosis));
-  if (const std::optional<Origin>& origin = diagnosis.origin) {
+  if (diagnosis.diverged) {
+    std::ranges::move(DivergenceSections(*diagnosis.origin, *diagnosis.diverged),
+                      std::back_inserter(report.sections));
+  } else if (const std::optional<Origin>& origin = diagnosis.origin) {
     add("origin", origin->blind_spots.empty() ? "Origin" : "First bad", OriginLines(*origin));
     add("caveats", "Caveats", CaveatLines(*origin));
     add("why", "Why", WhyLines(diagnosis));
@@ -320,7 +302,9 @@ Report MakeReport(const Diagnosis& diagnosis) {
   }
   add("unfinished", "Unfinished", UnfinishedLines(diagnosis));
   Lines warnings;
-  std::ranges::transform(diagnosis.warnings.list, std::back_inserter(warnings), WarningLine);
+  for (const Warning& warning : diagnosis.warnings.list) {
+    warnings.push_back(Line{warning.cause.empty() ? "" : "  and so, "} + WarningLine(warning));
+  }
   add("warnings", "Warnings", std::move(warnings));
   add("expected", "Expected", ExpectedLines(diagnosis));
   add("notes", "Notes", NoteLines(diagnosis));

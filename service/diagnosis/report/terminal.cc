@@ -27,7 +27,9 @@ std::string ToText(const Diagnosis& diagnosis, bool colour) {
   Sections sections(colour);
   for (const Section& section : report.sections)
     sections.Add(section.label, ToText(section.lines, colour));
-  const auto style = fmt::emphasis::bold | fg(diagnosis.verdict == Verdict::kHealthy ? green : red);
+  const auto if_healthy = diagnosis.warnings.list.empty() ? green : yellow;
+  const auto style =
+      fmt::emphasis::bold | fg(diagnosis.verdict == Verdict::kHealthy ? if_healthy : red);
   return fmt::format(colour ? style : fmt::text_style(), "{}", Printable(report.headline)) +
          (report.sections.empty() ? "\n" : "\n\n") + sections.text();
 }

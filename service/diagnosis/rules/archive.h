@@ -35,7 +35,9 @@ class Archive {
  private:
   template <class Value>
   void Transfer(Value& value) {
-    if constexpr (std::is_trivially_copyable_v<Value>) {
+    if constexpr (std::is_empty_v<Value>) {
+      // In a tuple it may share its address with another value.
+    } else if constexpr (std::is_trivially_copyable_v<Value>) {
       TransferBytes(&value, sizeof value);
     } else if constexpr (requires { value.resize(0); }) {
       value.resize(TransferSize(value.size()));

@@ -4,12 +4,12 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "service/diagnosis/rules/open_findings.h"
 #include "service/diagnosis/rules/table.h"
+#include "service/model/loss/divergence.h"
 
 namespace healthpill::diagnosis {
 namespace {
-
-constexpr int64_t kStepsUntilConfirmed = 32;
 
 // Past these, an attempt's rules start again from nothing, which bounds their memory.
 constexpr size_t kMostTensorsChecked = size_t{1} << 20;
@@ -18,6 +18,8 @@ constexpr int64_t kEntriesUntilIdle = int64_t{1} << 24;  // Of other attempts.
 // With more steps than this begun and not ended, the oldest is taken to have ended.
 constexpr size_t kMostOpenSteps = 8;
 
+constexpr int64_t kProbedSteps = 16;  // Of a graph whose loss takes logits.
+
 }  // namespace
 
 // The rules of one attempt.
@@ -25,26 +27,20 @@ class AttemptChecker {
  public:
   void Add(const Record& record, std::vector<Entry>& found) {
     if (last_checked_ && record.step <= *last_checked_) return;  // Sent again, or too late.
-    if (!std::exchange(has_begun_, true)) {
+    if (!first_step_) {
+      first_step_ = record.step;
       found.emplace_back(Fact{std::string(Fact::kCheckedFrom), "", record.step});
     }
     PendingStep& step = pending_[record.step];
     ++step.records;
     filter_.Learn(record);
-    if (!filter_.Admits(record)) return;
-
-    const size_t id = IdOf(record);
-    Tensor& tensor = tensors_[id];
-    const Sighting now{record.step,   record.order,        record.role,
-                       *record.dtype, IsParameter(record), std::get<Pill>(record.summary)};
-    std::apply([&](auto&... rule) { (CheckRecord(rule, tensor.name, now, found), ...); },
-               tensor.rules);
-    step.has_bad_gradient |= IsGradient(now.role) && now.pill.nonfinite() > 0;
-    if (tensor.index >= step.seen.size() || step.seen[tensor.index].tensor != id) {
-      tensor.index = step.seen.size();
-      step.seen.push_back({id, now});
-    } else if (Sighting& kept = step.seen[tensor.index].sighting; IsWorse(now.pill, kept.pill)) {
-      kept = now;
+    if (!IsOfTraining(record)) return;
+    if (filter_.Admits(record)) {
+      AddSighting(record, step, found);
+    } else {
+      const bool is_inner_gradient = IsGradient(record.role);
+      step.totals.Add(record, is_inner_gradient ? Purpose::kUnknown : purposes_.Of(record.tensor),
+                      is_inner_gradient);
     }
   }
 
@@ -60,10 +56,27 @@ class AttemptChecker {
     described_.erase(described_.begin(), described_.upper_bound(*last_checked_));
   }
 
+  void Add(const Graph& graph, std::vector<Entry>& /*found*/) { purposes_.Learn(graph); }
+
+  void Add(const Probe& probe, std::vector<Entry>& found) {
+    purposes_.Learn(probe);
+    ForEachRule(rules_, [&]<class Rule>(Rule& rule) {
+      if constexpr (requires { rule.OnProbe(probe); }) {
+        if (const std::optional<Evidence> evidence = rule.OnProbe(probe)) {
+          found.emplace_back(OpenFindings::Confirmed(Rule::kKind, *evidence,
+                                                     {loss_name_, Role::kActivation, probe.step}));
+        }
+      }
+    });
+  }
+
+  void Add(const auto& /*of_no_concern*/, std::vector<Entry>& /*found*/) {}
+
   bool is_full() const { return tensors_.size() > kMostTensorsChecked; }
 
   void Fields(Archive& archive) {
-    archive(filter_, tensors_, pending_, described_, last_checked_, has_begun_, records_by_graph_,
+    archive(filter_, purposes_, weights_, tensors_, rules_, divergence_, open_, loss_name_,
+            pending_, described_, last_checked_, first_step_, checked_steps_, records_by_graph_,
             most_records_);
     for (size_t id = ids_.size(); id < tensors_.size(); ++id) {
       ids_[{tensors_[id].name, tensors_[id].role}] = id;
@@ -71,25 +84,20 @@ class AttemptChecker {
   }
 
  private:
-  struct OpenFinding {
-    Finding finding;
-    int64_t steps = 0;  // That it has lasted.
-
-    void Fields(Archive& archive) {
-      archive(finding.kind, finding.tensor, finding.role, finding.found_step, finding.order,
-              finding.first_step, finding.is_confirmed, finding.evidence, steps);
-    }
-  };
-
   struct Tensor {
     std::string name;
     Role role = Role::kOther;
-    Rules rules;
-    std::vector<OpenFinding> open;
+    size_t id_in_weights = 0;
+    Purpose purpose = Purpose::kUnknown;
+    int64_t version_of_purpose = -1;
+    RulesByScope<Rules>::OfTensor rules;
+    OpenFindings open;
     std::optional<int64_t> last_step;  // That was checked.
     size_t index = 0;                  // In `seen`, of the step in which it was last seen.
 
-    void Fields(Archive& archive) { archive(name, role, rules, open, last_step, index); }
+    void Fields(Archive& archive) {
+      archive(name, role, id_in_weights, rules, open, last_step, index);
+    }
   };
 
   struct Seen {
@@ -100,28 +108,47 @@ class AttemptChecker {
   struct PendingStep {
     std::vector<Seen> seen;
     int64_t records = 0;
-    bool has_bad_gradient = false;
+    Totals totals;
 
-    void Fields(Archive& archive) { archive(seen, records, has_bad_gradient); }
+    void Fields(Archive& archive) { archive(seen, records, totals); }
   };
 
   size_t IdOf(const Record& record) {
     if (const auto known = ids_.find({record.tensor, record.role}); known != ids_.end()) {
       return known->second;
     }
-    tensors_.push_back({record.tensor, record.role});
+    tensors_.push_back({record.tensor, record.role, weights_.IdOf(record.tensor, record.role)});
     return ids_[{tensors_.back().name, record.role}] = tensors_.size() - 1;
   }
 
-  template <class Rule>
-  static void CheckRecord(Rule& rule, const std::string& name, const Sighting& now,
-                          std::vector<Entry>& found) {
-    if constexpr (requires { rule.OnRecord(now); }) {
-      if (const std::optional<Evidence> evidence = rule.OnRecord(now)) {
-        found.emplace_back(Finding{std::string(Rule::kKind), name, now.role, now.step, now.order,
-                                   evidence->first_step, now.step, /*is_confirmed=*/true,
-                                   evidence->text});
+  void AddSighting(const Record& record, PendingStep& step, std::vector<Entry>& found) {
+    const size_t id = IdOf(record);
+    Tensor& tensor = tensors_[id];
+    if (std::exchange(tensor.version_of_purpose, purposes_.version()) != purposes_.version()) {
+      tensor.purpose = purposes_.Of(tensor.name);
+    }
+    const Sighting now{record.step,         record.order,
+                       record.role,         *record.dtype,
+                       IsParameter(record), record.shard.has_value(),
+                       tensor.purpose,      std::get<Pill>(record.summary)};
+    step.totals.Add(record, now.purpose, /*is_inner_gradient=*/false);
+    if (now.is_parameter && !tensor.last_step) {
+      step.totals.AddParameter(record, purposes_.are_known() && now.purpose != Purpose::kTrained);
+    }
+    if (now.purpose == Purpose::kLogits && checked_steps_ < kProbedSteps && record.shape) {
+      Add(Probe{now.step, Probe::Kind::kLoss, {record}, "SoftmaxCrossEntropyWithLogits"}, found);
+    }
+    ForEachRule(tensor.rules, [&]<class Rule>(Rule& rule) {
+      if constexpr (requires { rule.OnRecord(now); }) {
+        Report<Rule>(rule.OnRecord(now), {tensor.name, now.role, now.step, now.order}, tensor.open,
+                     found);
       }
+    });
+    if (tensor.index >= step.seen.size() || step.seen[tensor.index].tensor != id) {
+      tensor.index = step.seen.size();
+      step.seen.push_back({id, now});
+    } else if (Sighting& kept = step.seen[tensor.index].sighting; IsWorse(now.pill, kept.pill)) {
+      kept = now;
     }
   }
 
@@ -130,56 +157,88 @@ class AttemptChecker {
     const int64_t records = records_by_graph_[step.graph] += pending.records;
     if (records < most_records_) return;
     most_records_ = records;
-    for (Seen& seen : pending.seen) {
-      Tensor& tensor = tensors_[seen.tensor];
+    ++checked_steps_;
+    Totals& totals = pending.totals;
+    totals.step = step.number;
+    totals.may_be_skipped = step.skipped.value_or(totals.has_bad_gradient);
+    weights_.BeginStep(totals.learning_rate);
+    for (const auto& [id, sighting] : pending.seen)
+      weights_.Note(tensors_[id].id_in_weights, sighting);
+    for (auto& [id, sighting] : pending.seen) {
       // Steps that run at once may each have listed a tensor twice.
-      if (tensor.last_step == step.number) continue;
-      seen.sighting.iteration = step.iteration;
-      seen.sighting.may_be_skipped = step.skipped.value_or(pending.has_bad_gradient);
-      const auto check = [&]<class Rule>(Rule& rule) {
-        if constexpr (requires { rule.OnStep(seen.sighting); }) {
-          Update(Rule::kKind, rule.OnStep(seen.sighting), tensor, seen.sighting, found);
-        }
-      };
-      std::apply([&](auto&... rule) { (check(rule), ...); }, tensor.rules);
-      tensor.last_step = step.number;
+      if (std::exchange(tensors_[id].last_step, step.number) == step.number) continue;
+      sighting.iteration = step.iteration;
+      sighting.may_be_skipped = totals.may_be_skipped;
+      sighting.is_idle = weights_.IsIdle(tensors_[id].id_in_weights);
+      CheckTensor(tensors_[id], sighting, found);
     }
+    CheckTotals(totals, found);
   }
 
-  // Begins, changes or ends the tensor's finding of one kind.
-  static void Update(std::string_view kind, const std::optional<Evidence>& evidence, Tensor& tensor,
-                     const Sighting& now, std::vector<Entry>& found) {
-    std::vector<OpenFinding>& all = tensor.open;
-    auto open = std::ranges::find(
-        all, kind, [](const OpenFinding& each) -> std::string_view { return each.finding.kind; });
-    if (open == all.end()) {
+  void CheckTensor(Tensor& tensor, const Sighting& now, std::vector<Entry>& found) {
+    const OpenFindings::Place place{tensor.name, now.role, now.step, now.order};
+    ForEachRule(tensor.rules, [&]<class Rule>(Rule& rule) {
+      if constexpr (requires { rule.OnStep(now); })
+        Report<Rule>(rule.OnStep(now), place, tensor.open, found);
+    });
+    if (!now.is_parameter) return;
+    const Weight weight = weights_.Describe(tensor.id_in_weights, now, purposes_);
+    ForEachRule(tensor.rules, [&]<class Rule>(Rule& rule) {
+      if constexpr (requires { rule.OnWeight(weight); }) {
+        Report<Rule>(rule.OnWeight(weight), place, tensor.open, found);
+      }
+    });
+  }
+
+  void CheckTotals(const Totals& totals, std::vector<Entry>& found) {
+    if (totals.loss.value()) loss_name_ = totals.loss.name();
+    ForEachRule(rules_, [&]<class Rule>(Rule& rule) {
+      if constexpr (requires { rule.OnTotals(totals); }) {
+        Report<Rule>(rule.OnTotals(totals), {loss_name_, Role::kActivation, totals.step}, open_,
+                     found);
+      }
+    });
+    if (const auto divergence = divergence_.Note(totals.step, totals.loss)) {
+      found.emplace_back(ToFinding(*divergence, loss_name_));
+    }
+    std::optional<Evidence> explosion;
+    if (const std::optional<Divergence> so_far = divergence_.explosion()) {
+      explosion = {so_far->first_step, ToFinding(*so_far, "").evidence,
+                   Evidence::Strength::kProvisional};
+    }
+    open_.Update(Divergence::kKind, explosion, {loss_name_, Role::kActivation, totals.step}, found);
+  }
+
+  template <class Rule>
+  static void Report(const std::optional<Evidence>& evidence, const OpenFindings::Place& place,
+                     OpenFindings& open, std::vector<Entry>& found) {
+    if constexpr (FindsEvents<Rule>) {
       if (!evidence) return;
-      open = all.insert(open, {{std::string(kind), tensor.name, now.role, now.step, now.order,
-                                evidence->first_step}});
+      Finding event = OpenFindings::Confirmed(Rule::kKind, *evidence, place);
+      event.last_step = place.step;
+      found.emplace_back(std::move(event));
+    } else if (evidence || !open.empty()) {
+      open.Update(Rule::kKind, evidence, place, found);
     }
-    Finding& finding = open->finding;
-    if (!evidence) {
-      finding.last_step = tensor.last_step;
-      found.emplace_back(std::move(finding));
-      all.erase(open);
-      return;
-    }
-    const bool is_confirmed =
-        finding.is_confirmed || evidence->is_conclusive || ++open->steps >= kStepsUntilConfirmed;
-    if (is_confirmed == finding.is_confirmed && evidence->text == finding.evidence) return;
-    finding.is_confirmed = is_confirmed;
-    finding.evidence = evidence->text;
-    found.emplace_back(finding);
   }
 
   TensorFilter filter_;
+  Purposes purposes_;
+  Weights weights_;
   std::deque<Tensor> tensors_;
   absl::flat_hash_map<std::pair<std::string_view, Role>, size_t> ids_;  // Indices of those.
+
+  RulesByScope<Rules>::OfRank rules_;
+  DivergenceDetector divergence_;
+  OpenFindings open_;
+  std::string loss_name_ = "loss";
+
   // A batch brings the records of many steps before it describes any of them.
   std::map<int64_t, PendingStep> pending_;
   std::map<int64_t, Step> described_;
   std::optional<int64_t> last_checked_;
-  bool has_begun_ = false;
+  std::optional<int64_t> first_step_;
+  int64_t checked_steps_ = 0;
   std::map<std::optional<int64_t>, int64_t> records_by_graph_;
   int64_t most_records_ = 0;
 };
@@ -204,8 +263,7 @@ void Checker::Check(std::vector<Item>& items) {
       followed.last_entry = entries_;
       checker = followed.checker.get();
     }
-    if (const auto* record = std::get_if<Record>(&items[i].entry)) checker->Add(*record, found);
-    if (const auto* step = std::get_if<Step>(&items[i].entry)) checker->Add(*step, found);
+    std::visit([&](const auto& entry) { checker->Add(entry, found); }, items[i].entry);
     for (Entry& entry : found) items.push_back({items[i].attempt, std::move(entry)});
     found.clear();
   }

@@ -51,8 +51,14 @@ class Checker {
 // The Check of a new Checker.
 std::function<void(std::vector<Item>&)> CheckRules();
 
-// Chooses the records that rules see: training's floating-point pills, except for terms inside the
-// backward pass. Those, such as the reciprocal of a probability, jump all the time in healthy runs.
+// Whether it has a pill, and is not of an evaluation.
+inline bool IsOfTraining(const Record& record) {
+  return !IsOfEvaluation(record) && record.dtype && std::holds_alternative<Pill>(record.summary);
+}
+
+// Chooses the tensors that rules follow: training's floating-point pills, except for terms inside
+// the backward pass. Those, such as the reciprocal of a probability, jump all the time in healthy
+// runs.
 class TensorFilter {
  public:
   // A gradient is told from such a term by having the shape of some weight.
@@ -61,8 +67,7 @@ class TensorFilter {
   }
 
   bool Admits(const Record& record) const {
-    return !IsOfEvaluation(record) && record.dtype && IsFloating(*record.dtype) &&
-           std::holds_alternative<Pill>(record.summary) &&
+    return IsOfTraining(record) && IsFloating(*record.dtype) &&
            (record.role != Role::kGradient || weight_shapes_.empty() ||
             (record.shape && weight_shapes_.contains(*record.shape)));
   }

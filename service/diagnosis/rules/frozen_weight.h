@@ -1,35 +1,57 @@
-// A weight that used to change and no longer does. One that never changed is frozen on purpose.
+// A weight that has stopped changing, or has never changed although it is trained.
 #pragma once
 
-#include "service/diagnosis/rules/rule.h"
+#include "service/diagnosis/rules/lost_update.h"
+#include "service/diagnosis/rules/weights.h"
 
 namespace healthpill::diagnosis {
 
 class FrozenWeight {
  public:
   static constexpr std::string_view kKind = "frozen_weight";
+  static constexpr std::array kExplains = {"no_progress"};
 
-  std::optional<Evidence> OnStep(const Sighting& now) {
-    if (!now.is_parameter) return std::nullopt;
-    const bool is_first = pill_.count == 0;
-    const bool has_moved = !is_first && !IsUnchanged(pill_, now.pill);
-    has_ever_moved_ |= has_moved;
-    if (is_first || has_moved || now.may_be_skipped || now.pill.finite() == 0) {
-      pill_ = now.pill;
-      since_ = now.step;
-      still_steps_ = 0;
+  std::optional<Evidence> OnWeight(const Weight& now) {
+    if (now.movement > 0) {
+      has_faded_ =
+          now.movement < kRounding * Magnitude(now.pill) || now.rate_share.value_or(1) < 0.05;
     }
-    if (++still_steps_ < kFewestSteps || !has_ever_moved_) return std::nullopt;
-    return Evidence{since_, fmt::format("has not changed since step {}", since_)};
+    // Skipped steps and idle modules leave the count as it is.
+    if (now.movement > 0 || !(now.may_be_skipped || now.is_idle)) {
+      still_.Note(now.step, now.movement == 0 && now.pill.finite() > 0);
+    }
+    ++steps_;
+    const bool has_unused_shard = now.is_shard && now.has_gradient && now.gradient_share == 0;
+    if (has_unused_shard || LostUpdate::CouldExplain(now)) return std::nullopt;
+    const std::string_view cause = now.rate_share == 0 ? "; the learning rate is 0"
+                                   : now.rate_share.value_or(1) < kSpentRate
+                                       ? "; the learning rate has decayed to almost 0"
+                                       : "";
+    if (!now.has_ever_moved) {
+      // With no outline, one weight that stands still may be frozen on purpose.
+      const bool should_move = now.is_pushed() && (now.is_trained() || !now.has_any_weight_moved);
+      if (!should_move || !still_.HasLasted(2 * kFewestSteps)) return std::nullopt;
+      return Evidence{now.still_since,
+                      fmt::format("has never changed, although it is trained{}", cause),
+                      Evidence::Strength::kProvisional};
+    }
+    // Training that fades out has converged or is ending, unless it goes on long after its
+    // schedule.
+    const bool is_past_schedule =
+        !cause.empty() && still_.length() >= std::max<int64_t>(32, steps_ / 4);
+    if (has_faded_ ? !is_past_schedule : !still_.HasLasted(kFewestSteps - 1)) return std::nullopt;
+    return Evidence{now.still_since,
+                    fmt::format("has not changed since step {}{}", now.still_since, cause)};
   }
 
  private:
   static constexpr int64_t kFewestSteps = 4;
+  static constexpr double kRounding = 4e-6;  // A few dozen of float32's last bits.
+  static constexpr double kSpentRate = 1e-4;
 
-  Pill pill_;  // As it has been since the step `since_`.
-  int64_t since_ = 0;
-  int64_t still_steps_ = 0;
-  bool has_ever_moved_ = false;
+  Streak still_;
+  int64_t steps_ = 0;
+  bool has_faded_ = false;  // Whether its last move was a tiny one.
 };
 
 }  // namespace healthpill::diagnosis

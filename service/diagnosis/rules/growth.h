@@ -11,6 +11,7 @@ namespace healthpill::diagnosis {
 class Growth {
  public:
   static constexpr std::string_view kKind = "growth";
+  static constexpr std::array kExplains = {"spike"};
 
   std::optional<Evidence> OnStep(const Sighting& now) {
     if (steps_++ == 0) first_iteration_ = now.iteration;
@@ -20,12 +21,29 @@ class Growth {
       spaced_.Add(now);
     }
     recent_.Add(now);
-    std::optional<Evidence> evidence = Judge(recent_, now);
-    return evidence || now.pill.finite() == 0 ? evidence : Judge(spaced_, now);
+    std::optional<Trend> trend = Judge(recent_, now);
+    if (!trend && now.pill.finite() > 0) trend = Judge(spaced_, now);
+    // A rise seldom goes on in every step, so the finding lasts while most of it remains.
+    if (trend) {
+      if (trend_) trend->first = trend_->first;
+      trend_ = trend;
+    } else if (trend_ &&
+               Magnitude(now.pill) < std::max(trend_->magnitude / 2, 2 * trend_->first.magnitude)) {
+      trend_.reset();
+    }
+    if (!trend_) return std::nullopt;
+    const Point& first = trend_->first;
+    return Evidence{
+        first.step,
+        fmt::format("has grown from {:.3g} to {:.3g} since step {}; at this rate it "
+                    "overflows {} in about {:.0f} steps",
+                    first.magnitude, trend_->magnitude, first.step, Name(now.dtype),
+                    std::max(1.0, std::ceil(trend_->steps_left))),
+        trend_->is_beyond_noise ? Evidence::Strength::kConclusive : Evidence::Strength::kTentative};
   }
 
   void Fields(Archive& archive) {
-    archive(recent_, spaced_, steps_, next_spaced_step_, first_iteration_);
+    archive(recent_, spaced_, steps_, next_spaced_step_, first_iteration_, trend_);
   }
 
  private:
@@ -60,6 +78,13 @@ class Growth {
     }
   };
 
+  struct Trend {
+    Point first;
+    double magnitude;
+    double steps_left;  // Until it overflows.
+    bool is_beyond_noise;
+  };
+
   // How far `measure` of the magnitude rose in each iteration.
   template <class Measure>
   static double Slope(const Point& from, const Point& to, Measure measure) {
@@ -67,7 +92,7 @@ class Growth {
            (static_cast<double>(to.iteration) - static_cast<double>(from.iteration));
   }
 
-  std::optional<Evidence> Judge(const Rise& rise, const Sighting& now) const {
+  std::optional<Trend> Judge(const Rise& rise, const Sighting& now) const {
     if (rise.points.size() < kFewestRising) return std::nullopt;
     const Point& first = rise.points.front();
     const Point& middle = rise.points[(rise.points.size() - 1) / 2];
@@ -87,12 +112,8 @@ class Growth {
     const double run_length =
         static_cast<double>(now.iteration) - static_cast<double>(first_iteration_);
     if (steps_left > std::max<double>(kNearestHorizon, run_length)) return std::nullopt;
-    return Evidence{first.step,
-                    fmt::format("has grown from {:.3g} to {:.3g} since step {}; at this rate it "
-                                "overflows {} in about {:.0f} steps",
-                                first.magnitude, last.magnitude, first.step, Name(now.dtype),
-                                std::max(1.0, std::ceil(steps_left))),
-                    last.magnitude >= kBeyondNoise * std::max(rise.earlier_peak, first.magnitude)};
+    return Trend{first, last.magnitude, steps_left,
+                 last.magnitude >= kBeyondNoise * std::max(rise.earlier_peak, first.magnitude)};
   }
 
   Rise recent_;
@@ -100,6 +121,7 @@ class Growth {
   int64_t steps_ = 0;
   int64_t next_spaced_step_ = 0;
   int64_t first_iteration_ = 0;
+  std::optional<Trend> trend_;
 };
 
 }  // namespace healthpill::diagnosis

@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "kernels/status_macros.h"
 #include "service/diagnosis/rules/checker.h"
+#include "service/diagnosis/rules/totals.h"
 #include "service/model/spike.h"
 
 namespace healthpill::diagnosis {
@@ -84,6 +85,17 @@ void AddStep(int64_t rank, int64_t iteration, const std::vector<Record>& records
   }
 }
 
+void AddBatch(int64_t iteration, const std::vector<Record>& records, const Purposes& purposes,
+              Job::Batches& batches) {
+  Batch batch;
+  for (const Record& record : records) {
+    if (!IsOfTraining(record) || purposes.Of(record.tensor) != Purpose::kData) continue;
+    batch.Add(record);
+    if (batch.signature == 0) continue;
+    batches.try_emplace(iteration, 0, record).first->second.signature = batch.signature;
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<Job> LoadJob(store::Reader& reader, std::span<const RankSteps> ranks) {
@@ -100,12 +112,17 @@ absl::StatusOr<Job> LoadJob(store::Reader& reader, std::span<const RankSteps> ra
   }
   HP_ASSIGN_OR_RETURN(const auto records,
                       reader.RecordsOfEach(keys, std::nullopt, /*only_bad=*/false));
+  Purposes purposes;
+  HP_ASSIGN_OR_RETURN(const std::vector<Graph> graphs, reader.Graphs(*chosen[0].attempt, 0));
+  for (const Graph& graph : graphs) purposes.Learn(graph);
   auto of_step = records.begin();
   for (const RankSteps& rank : chosen) {
     TensorFilter filter;
     AddStep(rank.attempt->rank, rank.training[0].iteration, *of_step++, filter, job.first);
-    for (const Step& step : recent(rank))
+    for (const Step& step : recent(rank)) {
+      AddBatch(step.iteration, *of_step, purposes, job.batches[rank.attempt->rank]);
       AddStep(rank.attempt->rank, step.iteration, *of_step++, filter, job.recent);
+    }
   }
   return job;
 }

@@ -31,12 +31,19 @@ struct Job {
   // By name and role, and then by iteration.
   using Tensors = std::map<std::pair<std::string, Role>, std::map<int64_t, Replicas>>;
 
+  struct RankBatch {
+    uint64_t signature;
+    Record first_input;
+  };
+  using Batches = std::map<int64_t, RankBatch>;  // By iteration.
+
   std::span<const RankSteps> ranks;  // At least one.
   std::span<const Warning> stored;   // What the other rules found.
   // The first training step and the last few. Of a large job, these hold only the ranks that stand
   // out most in the last step, and a majority of the most ordinary ones.
   Tensors first;
   Tensors recent;
+  std::map<int64_t, Batches> batches;  // Of the last few, by rank.
 };
 
 absl::StatusOr<Job> LoadJob(store::Reader& reader, std::span<const RankSteps> ranks);

@@ -1,23 +1,33 @@
-// What a rule reads and what it gives. A rule is a class in table.h, with a `kKind` and one of:
+// What a rule reads and what it gives. A rule is a class in table.h, with a `kKind` and some of:
 //
-//   OnRecord(const Sighting&)  sees each record of one tensor, and finds events.
-//   OnStep(const Sighting&)    sees one tensor once in each training step, and finds conditions
-//                              that last for as long as it gives evidence.
+//   OnRecord(const Sighting&)  sees each record of one tensor.
+//   OnStep(const Sighting&)    sees one tensor once in each training step.
+//   OnWeight(const Weight&)    sees one weight once in each training step, beside its gradient.
+//   OnTotals(const Totals&)    sees each training step of one rank as a whole.
+//   OnProbe(const Probe&)      sees what the trainer of one rank shows to the rules.
 //   static OnJob(const Job&)   compares ranks, when a diagnosis is asked for.
 //
-// The first two run as records are stored, with an instance of the rule for each tensor of each
-// rank, so they must be quick and small. They return a std::optional<Evidence>. One that is not
-// trivially copyable lists its fields for an Archive.
+// All but the last run as records are stored, with an instance of the rule for each tensor or each
+// rank, so they must be quick and small. They return a std::optional<Evidence>. A finding lasts for
+// as long as its rule gives evidence, and that of a probe for ever. A rule that is not trivially
+// copyable lists its fields for an Archive.
+//
+// A rule may also have:
+//
+//   kFindsEvents  if each piece of evidence is a finding of its own.
+//   kExplains     the kinds that follow from this one, which the report lists under it.
 #pragma once
 
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <optional>
 #include <string>
 
 #include "service/diagnosis/rules/archive.h"
+#include "service/diagnosis/rules/purposes.h"
 #include "service/model/record.h"
 #include "service/model/spike.h"
 
@@ -30,17 +40,58 @@ struct Sighting {
   Role role;
   DType dtype;
   bool is_parameter;
+  bool is_shard;
+  Purpose purpose;
   Pill pill;
-  // For OnStep alone.
+  // Not for OnRecord.
   int64_t iteration = 0;
   bool may_be_skipped = false;  // As by a loss scaler.
+  bool is_idle = false;         // Of a weight or its gradient: its module got no data in this step.
 };
 
 struct Evidence {
+  enum class Strength : uint8_t {
+    kTentative,    // It may be chance, until it has lasted a while.
+    kConclusive,   // It rules out chance.
+    kProvisional,  // As kTentative, but it says "never", so it is withdrawn when it ends.
+  };
+
   int64_t first_step;
   std::string text;  // The rest of a sentence whose subject is the tensor.
-  // Whether it rules out chance. If not, a finding is confirmed only once it has lasted a while.
-  bool is_conclusive = false;
+  Strength strength = Strength::kTentative;
+  // The subject, if the rule sees a whole rank. By default it is the loss.
+  std::string tensor;
+  std::optional<Role> role;
 };
+
+// Counts the steps in a row in which something holds.
+class Streak {
+ public:
+  void Note(int64_t step, bool holds) {
+    if (!holds) longest_past_ = std::max(longest_past_, length_);
+    length_ = holds ? length_ + 1 : 0;
+    if (length_ == 1) since_ = step;
+  }
+
+  // What has come and gone before, as with dropout or an expert, must last much longer than then.
+  bool HasLasted(int64_t steps) const {
+    return length_ >= std::max(steps, std::min(4 * longest_past_, kLongestWait));
+  }
+
+  int64_t length() const { return length_; }
+  int64_t since() const { return since_; }
+
+ private:
+  static constexpr int64_t kLongestWait = 1000;
+
+  int64_t length_ = 0;
+  int64_t longest_past_ = 0;
+  int64_t since_ = 0;
+};
+
+// float16 and the float8 types.
+inline bool HasNarrowRange(DType dtype) {
+  return IsFloating(dtype) && LargestFinite(dtype) <= LargestFinite(DType::kFloat16);
+}
 
 }  // namespace healthpill::diagnosis

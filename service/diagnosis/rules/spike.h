@@ -9,6 +9,7 @@ namespace healthpill::diagnosis {
 class Spike {
  public:
   static constexpr std::string_view kKind = "spike";
+  static constexpr bool kFindsEvents = true;
 
   std::optional<Evidence> OnRecord(const Sighting& now) {
     const std::optional<double> peak = peak_.Note(now.step, now.dtype, Magnitude(now.pill));

@@ -8,29 +8,31 @@ namespace healthpill::diagnosis {
 class VanishedGradient {
  public:
   static constexpr std::string_view kKind = "vanished_gradient";
+  static constexpr std::array kExplains = {"lost_update", "frozen_weight", "no_progress"};
 
   std::optional<Evidence> OnStep(const Sighting& now) {
+    if (!IsGradient(now.role)) return std::nullopt;
     const double magnitude = Magnitude(now.pill);
     if (initial_ == 0) initial_ = magnitude;
     const double bound = std::min(1e-10, 1e-7 * initial_);
-    const bool is_tiny = IsGradient(now.role) && now.pill.count > 0 && now.pill.nonfinite() == 0 &&
-                         magnitude <= bound;
-    tiny_steps_ = is_tiny ? tiny_steps_ + 1 : 0;
-    if (tiny_steps_ == 1) since_ = now.step;
-    is_zero_ = magnitude == 0 && (is_zero_ || tiny_steps_ == 1);
-    if (tiny_steps_ < kFewestSteps) return std::nullopt;
-    return Evidence{since_, is_zero_ ? fmt::format("has been all zero since step {}", since_)
-                                     : fmt::format("has vanished, from {:.3g} to below {:.3g}",
-                                                   initial_, bound)};
+    // A shard of an embedding may hold only unused tokens.
+    const bool is_unused = now.is_idle || (now.is_shard && magnitude == 0);
+    tiny_.Note(now.step,
+               now.pill.count > 0 && now.pill.nonfinite() == 0 && magnitude <= bound && !is_unused);
+    is_zero_ = magnitude == 0 && (is_zero_ || tiny_.length() == 1);
+    if (!tiny_.HasLasted(kFewestSteps)) return std::nullopt;
+    return Evidence{
+        tiny_.since(),
+        is_zero_ ? fmt::format("has been all zero since step {}", tiny_.since())
+                 : fmt::format("has vanished, from {:.3g} to below {:.3g}", initial_, bound)};
   }
 
  private:
   static constexpr int64_t kFewestSteps = 4;
 
-  double initial_ = 0;      // The first magnitude that was not zero.
-  int64_t tiny_steps_ = 0;  // In a row.
-  int64_t since_ = 0;
-  bool is_zero_ = false;  // In all of those.
+  double initial_ = 0;  // The first magnitude that was not zero.
+  Streak tiny_;
+  bool is_zero_ = false;  // In all of that streak.
 };
 
 }  // namespace healthpill::diagnosis

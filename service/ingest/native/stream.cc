@@ -53,6 +53,9 @@ void Stream::Write(const v1::Batch& batch) {
   if (incoming_) AddData(batch.more_data(), /*may_continue=*/batch.steps().empty());
   for (const v1::Step& step : batch.steps()) AddStep(step, &step == &*batch.steps().rbegin());
   WriteReducedAndSteps();
+  for (const v1::Divergence& sent : batch.divergences()) {
+    backend_.writer.Write(attempt_, ToFinding(sent));
+  }
   if (batch.closing()) SetState(TrainerState::kClosed);
   ++batches_;
 }
@@ -81,6 +84,10 @@ void Stream::WriteFacts(const v1::Batch& batch) {
   for (const v1::Cause& cause : batch.causes()) {
     backend_.writer.Write(attempt_, ToFact(ToCause(cause)));
   }
+  for (const v1::Probe& sent : batch.probes()) {
+    if (std::optional<Probe> probe = ToProbe(sent))
+      backend_.writer.Write(attempt_, *std::move(probe));
+  }
   for (const v1::Step& step : batch.steps()) {
     if (step.outcome() == v1::OUTCOME_HALTED) write(Fact::kHalted, {.step = step.number()});
   }
@@ -107,7 +114,8 @@ void Stream::Describe(const v1::Batch& batch) {
                              .op = node.op(),
                              .inputs = {node.inputs().begin(), node.inputs().end()},
                              .watched = true,
-                             .through = {node.through().begin(), node.through().end()}});
+                             .through = {node.through().begin(), node.through().end()},
+                             .is_trained = node.is_trained()});
     Traceback line{node.name()};  // Even an empty one replaces that of an earlier description.
     if (!node.file().empty()) line.frames.push_back({node.file(), node.line()});
     backend_.writer.Write(attempt_, std::move(line));

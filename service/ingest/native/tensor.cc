@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "kernels/status_macros.h"
+#include "service/model/loss/divergence.h"
 
 namespace healthpill::native {
 namespace {
@@ -58,6 +59,16 @@ absl::StatusOr<Shard> ToShard(const v1::Shard& sent, DType dtype) {
   return shard;
 }
 
+std::string CutShort(const std::string& text) { return text.substr(0, kMaxNameBytes); }
+
+std::optional<Record> RecordWithPill(const v1::Tensor& tensor) {
+  absl::StatusOr<Record> record = ToRecord(tensor);
+  if (!record.ok() || !tensor.has_pill()) return std::nullopt;
+  record->tensor = CutShort(record->tensor);
+  record->device = CutShort(record->device);
+  return *std::move(record);
+}
+
 }  // namespace
 
 absl::StatusOr<Record> ToRecord(const v1::Tensor& tensor) {
@@ -95,30 +106,43 @@ absl::StatusOr<Record> ToRecord(const v1::Tensor& tensor) {
 
 Cause ToCause(const v1::Cause& sent) {
   constexpr size_t kMostListed = 16;
-  const auto clipped = [](const std::string& text) { return text.substr(0, kMaxNameBytes); };
-  const auto record_of = [&](const v1::Tensor& tensor) -> std::optional<Record> {
-    absl::StatusOr<Record> record = ToRecord(tensor);
-    if (!record.ok() || !tensor.has_pill()) return std::nullopt;
-    record->tensor = clipped(record->tensor);
-    record->device = clipped(record->device);
-    return *std::move(record);
-  };
-  Cause cause{sent.step(),        sent.order(),       clipped(sent.tensor()),
-              clipped(sent.op()), sent.is_backward(), clipped(sent.hidden_by())};
-  cause.output = record_of(sent.output());
+  Cause cause{sent.step(),         sent.order(),       CutShort(sent.tensor()),
+              CutShort(sent.op()), sent.is_backward(), CutShort(sent.hidden_by())};
+  cause.output = RecordWithPill(sent.output());
   for (const v1::Operand& operand : sent.operands()) {
     if (cause.inputs.size() == kMostListed) break;
     const int kind = v1::OperandKind_IsValid(operand.kind()) ? operand.kind() : 0;
-    cause.inputs.push_back({clipped(operand.tensor().name()), record_of(operand.tensor()),
+    cause.inputs.push_back({CutShort(operand.tensor().name()), RecordWithPill(operand.tensor()),
                             static_cast<Input::Kind>(kind)});
   }
   for (const v1::Frame& frame : sent.frames()) {
     if (cause.frames.size() == kMostListed) break;
     const std::string text(absl::StripAsciiWhitespace(frame.text()));
-    cause.frames.push_back({clipped(frame.file()), frame.line(), clipped(text)});
+    cause.frames.push_back({CutShort(frame.file()), frame.line(), CutShort(text)});
   }
   std::ranges::copy(sent.rows() | std::views::take(kMostListed), std::back_inserter(cause.rows));
   return cause;
+}
+
+std::optional<Probe> ToProbe(const v1::Probe& sent) {
+  constexpr size_t kMostTensors = 64;
+  if (!v1::ProbeKind_IsValid(sent.kind()) || sent.tensors().empty()) return std::nullopt;
+  Probe probe{.step = sent.step(),
+              .kind = static_cast<Probe::Kind>(sent.kind()),
+              .loss_function = CutShort(sent.loss_function()),
+              .activation = CutShort(sent.activation())};
+  for (const v1::Tensor& tensor : sent.tensors()) {
+    std::optional<Record> record = RecordWithPill(tensor);
+    if (!record) return std::nullopt;
+    if (probe.tensors.size() < kMostTensors) probe.tensors.push_back(*std::move(record));
+  }
+  return probe;
+}
+
+Finding ToFinding(const v1::Divergence& sent) {
+  Divergence divergence{sent.first_step(), sent.found_step(), sent.earlier_level(), sent.level()};
+  if (sent.has_ended()) divergence.last_step = sent.last_step();
+  return healthpill::ToFinding(divergence, CutShort(sent.loss()));
 }
 
 }  // namespace healthpill::native

@@ -14,4 +14,9 @@ absl::StatusOr<Record> ToRecord(const v1::Tensor& tensor);
 // A malformed operand keeps only its name, and what is overlong is cut short.
 Cause ToCause(const v1::Cause& sent);
 
+// Nothing if it is of an unknown kind, or has a tensor that is malformed or has no pill.
+std::optional<Probe> ToProbe(const v1::Probe& sent);
+
+Finding ToFinding(const v1::Divergence& sent);
+
 }  // namespace healthpill::native

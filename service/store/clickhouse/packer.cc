@@ -136,6 +136,7 @@ class Packer::Batch {
            version_);
   }
 
+  static void Add(const Trainer& /*trainer*/, const Probe& /*only_for_the_rules*/) {}
   void Add(const Trainer& trainer, const Drops& drops) { own_.Add(trainer.own_id, drops); }
   void Add(const Trainer& trainer, const Gap& gap) { own_.Add(trainer.own_id, gap); }
 

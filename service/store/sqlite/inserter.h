@@ -59,6 +59,7 @@ class Inserter final : public Sink {
   void Add(int64_t attempt_id, const Reject& reject);
   void Add(int64_t attempt_id, const Finding& finding);
   void Add(int64_t attempt_id, const Fact& fact);
+  static void Add(int64_t /*attempt_id*/, const Probe& /*only_for_the_rules*/) {}
 
   const std::filesystem::path file_;
   Database database_;

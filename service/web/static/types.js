@@ -21,7 +21,8 @@
  * @typedef {{text: string, link?: {role: string, rank: number, step: number},
  *   is_detail?: boolean}} Phrase
  * @typedef {{id: string, label: string, lines: Phrase[][]}} Section
- * @typedef {{verdict: "healthy" | "nonfinite" | "no_data", origin?: Origin,
+ * @typedef {{verdict: "healthy" | "nonfinite" | "diverged" | "no_data", origin?: Origin,
+ *   warnings: {kind: string, step: number, rank: number}[],
  *   report: {headline: string, sections: Section[]}}} Diagnosis
  */
 

@@ -76,10 +76,12 @@ function cause(origin, sections) {
 }
 
 /** @param {Diagnosis} diagnosis */
-export function verdict({ verdict: outcome, origin, report: { headline, sections } }) {
+export function verdict({ verdict: outcome, origin, warnings, report: { headline, sections } }) {
+  const isWarned = outcome === "healthy" && warnings.length > 0;
+  const table = origin && outcome === "nonfinite" && pills(origin);
   return [
-    html("h1", { class: outcome }, headline),
-    origin && html("div", { class: "origin" }, cause(origin, sections), pills(origin)),
+    html("h1", { class: isWarned ? "warned" : outcome }, headline),
+    origin && html("div", { class: "origin" }, cause(origin, sections), table),
     sectionList(sections.filter(({ id }) => !IN_CARD.includes(id))),
   ];
 }

@@ -258,7 +258,7 @@ TEST_F(StoreTest, AnOutlineGrowsAndItsNodesAreReplaced) {
   ASSERT_THAT(graphs, ElementsAre(FieldsAre(0, "", SizeIs(2), true),
                                   FieldsAre(1, "fetches", SizeIs(1), false)));
   EXPECT_THAT(graphs[0].nodes[1], FieldsAre("b", "Log", ElementsAre("a"), true, ElementsAre("0:D"),
-                                            ElementsAre("Add")));
+                                            ElementsAre("Add"), false));
   EXPECT_THAT(sandbox_.Reader()->Graphs(Only(), 1).value(), SizeIs(1));
 }
 

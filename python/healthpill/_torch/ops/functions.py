@@ -39,6 +39,7 @@ _HIDES = _matcher(r"where|masked_(fill|select)|nan_to_num|nan(mean|sum)|getitem|
 # Their derivatives multiply by an operand or by the result, and 0 times NaN is NaN.
 _CARRIES = _matcher(r"mul|pow|square|(log_)?softmax|tanh|sigmoid|\w+_loss|\w*cross_entropy\w*")
 _TAKES_LABELS = _matcher(r"cross_entropy|nll_loss")
+_COMPARES_WITH_TARGET = _matcher(r"(binary_)?cross_entropy\w*|(nll|mse|l1|smooth_l1|huber)_loss")
 _SWAPPED = {"rsub": "sub", "rdiv": "div", "rtruediv": "div", "rpow": "pow", "rmatmul": "matmul"}
 
 
@@ -55,6 +56,7 @@ class Function:
     hides: bool
     carries: bool
     takes_labels: bool
+    compares_with_target: bool  # Its first two arguments are a prediction and a target.
 
 
 # These give a scalar's value, or tell whether it is finite.
@@ -88,6 +90,7 @@ def _describe(called: str) -> Function | None:
         hides=bool(_HIDES.fullmatch(name)),
         carries=bool(_CARRIES.fullmatch(name)),
         takes_labels=bool(_TAKES_LABELS.fullmatch(name)),
+        compares_with_target=bool(_COMPARES_WITH_TARGET.fullmatch(name)),
     )
 
 

@@ -40,6 +40,9 @@ class Listener(Protocol):
     def on_loss(self, tensor: Any, value: Value) -> None:
         """`value` is that of the tensor before any loss scaler multiplied it."""
 
+    def on_loss_function(self, name: str, prediction: Any, target: Any, value: Value) -> None:
+        """`value` is the prediction's."""
+
     def on_scaler(self, scaler: Any) -> None: ...
 
     def ask_of_gradient(self, inquiry: Inquiry) -> None: ...
@@ -178,6 +181,9 @@ class Ops(torch.overrides.TorchFunctionMode):
             value = log.add(each, function, operands, frames, not is_view)
             if function.takes_labels and len(args) > 1 and not args[1].is_floating_point():
                 value.ignored_label = kwargs.get("ignore_index", -100)
+        if function.compares_with_target and len(args) > 1 and args[0].requires_grad:
+            for listener in self._listeners:
+                listener.on_loss_function(function.name, args[0], args[1], log.value_of(args[0]))
         if results and results[-1].requires_grad and (function.is_singular or function.hides):
             earlier = [each.grad_fn for each in arguments if isinstance(each, _Tensor)]
             self._watch_gradient(value, results[-1], earlier, arguments)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from healthpill import _native
+from healthpill._arrays import read_number
 from healthpill._native import Reading
 from healthpill._records import Cause, Operand, OperandKind
 from healthpill._torch.ops.functions import Function
@@ -212,8 +212,4 @@ def _operand(operand: Value | float) -> Operand:
 
 
 def _constant(number: float) -> Operand:
-    is_finite = math.isfinite(number)
-    counts = [math.isnan(number), number == -math.inf, is_finite and number < 0, number == 0]
-    counts += [is_finite and number > 0, number == math.inf]
-    pill = _native.make_pill(*map(int, counts), number, number, number, 0)
-    return Operand(f"the number {number}", Reading(pill, "float64", (), ""), OperandKind.CONSTANT)
+    return Operand(f"the number {number}", read_number(number), OperandKind.CONSTANT)

@@ -1,0 +1,35 @@
+// The pieces from which the report's lines are made.
+#pragma once
+
+#include <vector>
+
+#include "service/diagnosis/report/report.h"
+#include "service/model/name_pattern.h"
+
+namespace healthpill::diagnosis {
+
+using Lines = std::vector<Line>;
+
+inline constexpr size_t kMostListed = 4;
+
+inline Line operator+(Line line, const Line& more) {
+  line.insert(line.end(), more.begin(), more.end());
+  return line;
+}
+
+inline Phrase Linked(const Record& record, int64_t rank) {
+  Phrase name(record.tensor);
+  name.link = {record.role, rank, record.step};
+  return name;
+}
+
+// In an outline, a gradient goes by the name of its tensor. In a graph it has a name and a slot of
+// its own.
+inline Line Subject(const Record& record, int64_t rank) {
+  const bool has_own_name = WithoutSlot(record.tensor) != record.tensor;
+  if (!IsGradient(record.role) || has_own_name) return {Linked(record, rank)};
+  return {record.role == Role::kGradient ? "the gradient of " : "the local gradient of ",
+          Linked(record, rank)};
+}
+
+}  // namespace healthpill::diagnosis

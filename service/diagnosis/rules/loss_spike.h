@@ -1,0 +1,32 @@
+// The loss, or the gradients' norm, leaps against its recent spread.
+#pragma once
+
+#include "service/diagnosis/rules/totals.h"
+#include "service/model/loss/leaps.h"
+
+namespace healthpill::diagnosis {
+
+class LossSpike {
+ public:
+  static constexpr std::string_view kKind = "loss_spike";
+  static constexpr bool kFindsEvents = true;
+  static constexpr std::array kExplains = {"spike", "growth"};
+
+  // The finding is about the loss, or its gradient. A diagnosis then looks for the tensor that
+  // moved first.
+  std::optional<Evidence> OnTotals(const Totals& now) {
+    const std::optional<Leap> leap = leaps_.Note(now.loss);
+    if (!leap || now.may_be_skipped) return std::nullopt;
+    return Evidence{
+        .first_step = now.step,
+        .text = fmt::format("leapt from about {:.3g} to {:.3g}", leap->earlier_level, leap->value),
+        .role = leap->is_of_loss ? Role::kActivation : Role::kGradient};
+  }
+
+  void Fields(Archive& archive) { archive(leaps_); }
+
+ private:
+  Leaps leaps_;
+};
+
+}  // namespace healthpill::diagnosis

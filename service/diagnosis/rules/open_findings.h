@@ -1,0 +1,50 @@
+// The findings of one tensor or one rank that have begun and not ended.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "service/diagnosis/rules/rule.h"
+
+namespace healthpill::diagnosis {
+
+class OpenFindings {
+ public:
+  // Where a rule has looked, and at what.
+  struct Place {
+    std::string_view tensor;
+    Role role;
+    int64_t step;
+    int64_t order = 0;
+  };
+
+  // A finding that is confirmed at once, and that this class does not keep.
+  static Finding Confirmed(std::string_view kind, const Evidence& evidence, const Place& place);
+
+  // Begins, changes or ends the finding of one kind, and adds it to `changed` if so.
+  void Update(std::string_view kind, const std::optional<Evidence>& evidence, const Place& place,
+              std::vector<Entry>& changed);
+
+  bool empty() const { return open_.empty(); }
+
+  void Fields(Archive& archive) { archive(open_); }
+
+ private:
+  struct Open {
+    Finding finding;
+    int64_t steps = 0;  // That it has lasted.
+    int64_t last_step = 0;
+    bool is_provisional = false;
+
+    void Fields(Archive& archive) {
+      archive(finding.kind, finding.tensor, finding.role, finding.found_step, finding.order,
+              finding.first_step, finding.is_confirmed, finding.evidence, steps, last_step,
+              is_provisional);
+    }
+  };
+
+  std::vector<Open> open_;
+};
+
+}  // namespace healthpill::diagnosis

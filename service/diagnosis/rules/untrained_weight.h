@@ -1,0 +1,48 @@
+// A weight that requires a gradient, but is in no optimizer, or gets no gradient.
+#pragma once
+
+#include "service/diagnosis/rules/weights.h"
+
+namespace healthpill::diagnosis {
+
+class UntrainedWeight {
+ public:
+  static constexpr std::string_view kKind = "untrained_weight";
+  static constexpr std::array kExplains = {"frozen_weight", "no_progress"};
+
+  std::optional<Evidence> OnWeight(const Weight& now) {
+    has_had_gradient_ |= now.has_gradient;
+    if (now.are_gradients_seen && !now.may_be_skipped) {
+      const bool is_left_out = now.has_only_local_gradient && !now.is_trained();
+      left_out_.Note(now.step, is_left_out && !now.has_ever_moved);
+      // An expert or a task's head may be idle for long.
+      const bool awaits_data = now.is_idle && (has_had_gradient_ || now.has_trained_sibling);
+      cut_off_.Note(now.step, now.is_trained() && !now.has_gradient && !awaits_data);
+      is_idle_ = now.is_idle;
+    }
+    if (left_out_.HasLasted(kFewestSteps)) {
+      return Evidence{left_out_.since(),
+                      "gets a gradient, but is in no optimizer. Was the optimizer made before the "
+                      "layer? If it is to stay as it is, set requires_grad=False",
+                      Evidence::Strength::kProvisional};
+    }
+    if (!cut_off_.HasLasted(kFewestSteps)) return std::nullopt;
+    return Evidence{
+        cut_off_.since(),
+        fmt::format(
+            "is in an optimizer, but has had no gradient since step {}: {}", cut_off_.since(),
+            is_idle_ ? "its module is not called"
+                     : "it does not lead to the loss, or is cut off by detach() or no_grad()"),
+        Evidence::Strength::kProvisional};
+  }
+
+ private:
+  static constexpr int64_t kFewestSteps = 8;
+
+  Streak left_out_;
+  Streak cut_off_;
+  bool has_had_gradient_ = false;
+  bool is_idle_ = false;
+};
+
+}  // namespace healthpill::diagnosis

@@ -1,0 +1,32 @@
+// Where a divergence began, and why.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "service/diagnosis/rules/warnings.h"
+#include "service/diagnosis/trace/movers.h"
+#include "service/diagnosis/trace/origin.h"
+
+namespace healthpill::diagnosis {
+
+struct DivergedLoss {
+  Warning finding;  // On the origin's rank.
+  Movers movers;
+  std::optional<int64_t> last_well_step;
+  bool began_on_one_rank = false;  // Of several that were compared.
+};
+
+struct DivergenceTrace {
+  Origin origin;
+  DivergedLoss loss;
+};
+
+// `findings` are those of the ranks that have diverged: at least one.
+absl::StatusOr<DivergenceTrace> TraceDivergence(store::Reader& reader,
+                                                std::span<const RankSteps> ranks,
+                                                std::vector<Warning> findings);
+
+}  // namespace healthpill::diagnosis

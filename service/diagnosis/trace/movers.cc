@@ -1,0 +1,160 @@
+#include "service/diagnosis/trace/movers.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <ranges>
+
+#include "kernels/status_macros.h"
+#include "service/diagnosis/rules/checker.h"
+#include "service/diagnosis/rules/purposes.h"
+#include "service/model/loss/window.h"
+
+namespace healthpill::diagnosis {
+namespace {
+
+constexpr size_t kStepsSearched = 48;
+constexpr size_t kStepsShown = 16;
+constexpr size_t kStepsOfALevel = 4;
+constexpr size_t kFewestEarlierSteps = 5;
+
+double RmsOf(const Record& record) { return Rms(std::get<Pill>(record.summary)); }
+
+std::vector<double> LogsOf(const RunUp& records) {
+  std::vector<double> logs;
+  for (const Record& record : records) logs.push_back(std::log(RmsOf(record) + 1e-30));
+  return logs;
+}
+
+double LevelBefore(std::span<const double> logs, size_t index) {
+  return Median(logs.first(index).last(std::min(index, kStepsOfALevel)));
+}
+
+// The least factor by which a tensor must change. Weights are steady, and gradients are not.
+double LeastFactor(const Record& tensor) {
+  if (IsLearningRate(tensor)) return 1.5;
+  return tensor.role == Role::kWeight ? 1.02 : IsGradient(tensor.role) ? 2 : 1.1;
+}
+
+// The first index from which it stays much further from its level than it had ever been.
+std::optional<size_t> FindSuddenMove(const RunUp& records, bool is_data) {
+  const std::vector<double> logs = LogsOf(records);
+  const bool must_rise = IsGradient(records[0].role) || IsLearningRate(records[0]);
+  double usual = 0;
+  for (size_t i = 1; i < logs.size(); ++i) {
+    const double level = LevelBefore(logs, i);
+    const double bound = std::max(std::log(LeastFactor(records[0])), (is_data ? 2 : 3) * usual);
+    const auto is_away = [&](double log) {
+      return (must_rise ? log - level : std::abs(log - level)) > bound;
+    };
+    // A bad batch or a rate may do its harm and be gone by the time that the loss shows it.
+    const bool may_pass = (is_data || IsLearningRate(records[0])) && i + 2 == logs.size();
+    const auto later = std::span(logs).subspan(i, may_pass ? 1 : std::dynamic_extent);
+    if (i >= kFewestEarlierSteps && std::ranges::all_of(later, is_away)) return i;
+    usual = std::max(usual, std::abs(logs[i] - level));
+  }
+  return std::nullopt;
+}
+
+Mover MakeMover(const RunUp& records, size_t index, size_t index_of_level, bool is_data) {
+  const auto shown = std::span(records).last(std::min(kStepsShown, records.size()));
+  const double before = index_of_level == 0
+                            ? RmsOf(records[0])
+                            : std::exp(LevelBefore(LogsOf(records), index_of_level));
+  const double at_move = RmsOf(records[index]);
+  const double at_end = RmsOf(records.back());
+  const bool has_passed = std::abs(at_end - before) < std::abs(at_move - before);
+  return {
+      {shown.begin(), shown.end()}, records[index], before, has_passed ? at_move : at_end, is_data};
+}
+
+using Series = std::map<std::pair<std::string, Role>, RunUp>;
+
+// The worst record of each step, for the tensors that can tell something.
+absl::StatusOr<Series> LoadSeries(store::Reader& reader, std::span<const store::StepKey> steps,
+                                  const Purposes& purposes, const std::string& loss) {
+  HP_ASSIGN_OR_RETURN(const auto records,
+                      reader.RecordsOfEach(steps, std::nullopt, /*only_bad=*/false));
+  TensorFilter filter;
+  for (const Record& record : records | std::views::join) filter.Learn(record);
+  Series series;
+  for (const Record& record : records | std::views::join) {
+    if (!IsOfTraining(record) || record.role == Role::kOptimizer) continue;
+    const auto& pill = std::get<Pill>(record.summary);
+    const bool is_telling =
+        pill.count > 1 ? filter.Admits(record) || purposes.Of(record.tensor) == Purpose::kData
+                       : record.tensor == loss || IsLearningRate(record);
+    if (!is_telling || pill.finite() == 0) continue;
+    RunUp& run_up = series[{record.tensor, record.role}];
+    if (run_up.empty() || run_up.back().step != record.step) run_up.push_back(record);
+    KeepWorse(run_up.back(), record);
+  }
+  return series;
+}
+
+// What begins at zero grows many times over in any run, so small tensors count for little.
+std::vector<Mover> FindSlowMovers(const Series& series, int64_t step) {
+  std::vector<Mover> movers;
+  for (const RunUp& records : series | std::views::values) {
+    const Record& last = records.back();
+    if (records.size() <= kFewestEarlierSteps || last.step != step || Magnitude(last.summary) < 1 ||
+        std::get<Pill>(last.summary).count < 2) {
+      continue;
+    }
+    Mover mover = MakeMover(records, records.size() - 1, kStepsOfALevel, /*is_data=*/false);
+    if (mover.before > 0 && mover.after >= 1.5 * LeastFactor(last) * mover.before)
+      movers.push_back(std::move(mover));
+  }
+  std::ranges::stable_sort(movers, std::greater(),
+                           [](const Mover& each) { return each.after / (each.before + 0.05); });
+  return movers;
+}
+
+}  // namespace
+
+absl::StatusOr<Movers> FindMovers(store::Reader& reader, const store::StoredAttempt& attempt,
+                                  std::span<const store::StoredStep> training, int64_t step,
+                                  const std::string& loss) {
+  training = {training.begin(), std::ranges::upper_bound(training, step, {}, &Step::number)};
+  std::vector<store::StepKey> steps;
+  for (const Step& each : training.last(std::min(kStepsSearched, training.size()))) {
+    steps.push_back({&attempt, each.number});
+  }
+  Movers movers;
+  if (steps.empty()) return movers;
+  Purposes purposes;
+  HP_ASSIGN_OR_RETURN(const std::vector<Graph> graphs, reader.Graphs(attempt, 0));
+  for (const Graph& graph : graphs) purposes.Learn(graph);
+  HP_ASSIGN_OR_RETURN(const Series series, LoadSeries(reader, steps, purposes, loss));
+
+  for (const RunUp& records : series | std::views::values) {
+    const Record& last = records.back();
+    const bool is_data = purposes.Of(last.tensor) == Purpose::kData;
+    const bool is_loss = last.tensor == loss && last.role == Role::kActivation;
+    movers.weights += IsParameter(last) ? 1 : 0;
+    if (IsLearningRate(last) && movers.learning_rate.empty()) movers.learning_rate = records;
+    if (last.step != steps.back().step) continue;
+    if (const auto index = is_loss ? records.size() - 1 : FindSuddenMove(records, is_data)) {
+      movers.list.push_back(MakeMover(records, *index, *index, is_data));
+    }
+  }
+  std::ranges::sort(
+      movers.list, {},
+      [](const Mover& each) {  // A rate applies to its whole step, wherever it was logged.
+        return std::tuple(each.first.step, !IsLearningRate(each.first), each.first.order);
+      });
+
+  // Where the loss itself is the first, a slow rise may have led to it.
+  if (!movers.list.empty() && movers.list[0].first.tensor == loss) {
+    std::vector<Mover> slow = FindSlowMovers(series, step);
+    std::erase_if(slow, [&](const Mover& mover) {
+      return std::ranges::count(movers.list, mover.first.order,
+                                [](const Mover& each) { return each.first.order; }) > 0;
+    });
+    movers.are_sudden = slow.empty();
+    movers.list.insert(movers.list.begin(), slow.begin(), slow.end());
+  }
+  return movers;
+}
+
+}  // namespace healthpill::diagnosis

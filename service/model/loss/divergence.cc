@@ -1,0 +1,162 @@
+#include "service/model/loss/divergence.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+
+namespace healthpill {
+namespace {
+
+constexpr size_t kStepsOfABaseline = 16;
+constexpr size_t kFewestStepsOfABaseline = 8;
+constexpr int64_t kStepsOfTheStart = 64;
+
+// A long run's spikes take longer to pass, so the patience is a share of the run, within bounds.
+constexpr int64_t kLeastPatience = 20;
+constexpr int64_t kMostPatience = 200;
+constexpr int64_t kStepsPerStepOfPatience = 50;
+
+constexpr size_t kFewestStepsOfAnExplosion = 4;
+constexpr size_t kLongestExcursion = 4 * kMostPatience;
+
+}  // namespace
+
+Finding ToFinding(const Divergence& divergence, std::string loss) {
+  return {.kind = std::string(Divergence::kKind),
+          .tensor = std::move(loss),
+          .role = Role::kActivation,
+          .found_step = divergence.found_step,
+          .first_step = divergence.first_step,
+          .last_step = divergence.last_step,
+          .is_confirmed = true,
+          .evidence = absl::StrFormat("rose from about %.3g to %.3g, and stayed there",
+                                      divergence.earlier_level, divergence.level)};
+}
+
+std::optional<Divergence> DivergenceDetector::Note(int64_t step, const StepLoss& loss) {
+  if (!loss.value()) return std::nullopt;
+  const double value = *loss.value();
+  habits_.Note(loss);
+  if (divergence_) return NoteAfterDivergence(step, value);
+  if (well_steps_ == 0) first_ = value;
+
+  if (excursion_.empty()) {
+    limit_ = FindLimit();
+    if (well_steps_ > 0) DateTheRise(step, value);
+    if (well_steps_ == 0 || value <= limit_.far) {
+      NoteWell(value);
+      return std::nullopt;
+    }
+  }
+  excursion_.push_back(value);
+  const auto near =
+      std::ranges::count_if(excursion_, [&](double each) { return each <= limit_.far; });
+  if (near > 2 + std::ssize(excursion_) / 8) {
+    EndExcursion();
+  } else if (HasStayed()) {
+    divergence_ = {rising_since_.value_or(step), step, limit_.baseline.level, Median(excursion_)};
+  }
+  return divergence_;
+}
+
+std::optional<Divergence> DivergenceDetector::explosion() const {
+  if (divergence_ || excursion_.size() < kFewestStepsOfAnExplosion) return std::nullopt;
+  const double level = limit_.baseline.level;
+  const double high = Median(std::span(excursion_).last(kFewestStepsOfAnExplosion));
+  const bool may_be_a_spike =
+      std::ssize(excursion_) < kLeastPatience && excursion_.back() < Median(excursion_) / 2;
+  if (high - level < 10 * (limit_.far - level) || may_be_a_spike) return std::nullopt;
+  return Divergence{
+      .first_step = rising_since_.value_or(0), .earlier_level = level, .level = Median(excursion_)};
+}
+
+DivergenceDetector::Baseline DivergenceDetector::RecentBaseline() const {
+  return {Median(well_.Last(kStepsOfABaseline)), Noise(well_.all())};
+}
+
+DivergenceDetector::Limit DivergenceDetector::FindLimit() const {
+  const Baseline recent = RecentBaseline();
+  // Whatever the loss means, this is an explosion. Below 1, it may only be leaving its start.
+  const double factor = well_.size() < 4 ? 1000 : 10;
+  Limit limit{recent, std::max(1.0, factor * LargestAbsolute(well_.all()))};
+  if (!habits_.measures_quality()) return limit;
+
+  const auto tighten = [&](const Limit& other) {
+    if (other.far < limit.far) limit = other;
+  };
+  if (well_steps_ < kStepsOfTheStart && !habits_.has_erratic_batches()) {
+    tighten({{first_, 0}, std::max(1.0, 4 * first_)});
+  }
+  if (well_.size() >= kFewestStepsOfABaseline) tighten(LimitAbove(recent, 1));
+  // The recent baseline follows a slow rise, which this one shows.
+  if (best_) tighten(LimitAbove(*best_, 10));
+  return limit;
+}
+
+// A model that has learned must lose a good part of that. One that has not must get far worse.
+DivergenceDetector::Limit DivergenceDetector::LimitAbove(Baseline baseline,
+                                                         double factor_without_progress) const {
+  const auto [level, noise] = baseline;
+  const double progress = first_ - level;
+  if (progress <= std::max(4 * noise, first_ / 5)) {
+    return {baseline, std::max(1.0, level + std::max(6 * noise, factor_without_progress * level))};
+  }
+  // A loss that has fallen by orders of magnitude is judged by those.
+  const double lost = std::min(progress / 3, std::max(10 * level, progress / 50));
+  return {baseline, level + std::max({4 * noise, level / 4, level - progress, lost})};
+}
+
+// A slow rise began where the level left the baseline, and a jump in its own step.
+void DivergenceDetector::DateTheRise(int64_t step, double loss) {
+  const auto [level, noise] = limit_.baseline;
+  const double tolerance = std::max(3 * noise, std::min((limit_.far - level) / 8, std::abs(level)));
+  const bool is_far = loss > limit_.far;
+  const bool is_level_usual = Median(well_.Last(kFewestStepsOfABaseline)) <= level + tolerance / 2;
+  if (!is_far && loss <= level + tolerance && is_level_usual) {
+    rising_since_.reset();
+  } else if (!rising_since_ ||
+             loss - level > 8 * std::max(well_.Last(1)[0] - level, tolerance / 2)) {
+    rising_since_ = step;
+  }
+}
+
+void DivergenceDetector::NoteWell(double loss) {
+  well_.Add(loss);
+  ++well_steps_;
+  if (well_.size() < kStepsOfABaseline) return;
+  const Baseline recent = RecentBaseline();
+  const bool is_smooth = recent.noise <= kSmoothNoise * recent.level;
+  if (is_smooth && (!best_ || recent.level < best_->level)) best_ = recent;
+}
+
+void DivergenceDetector::EndExcursion() {
+  for (const double loss : std::exchange(excursion_, {})) NoteWell(loss);
+}
+
+// A spike that is on its way back has not stayed.
+bool DivergenceDetector::HasStayed() const {
+  const auto patience = static_cast<size_t>(
+      std::clamp(well_steps_ / kStepsPerStepOfPatience, kLeastPatience, kMostPatience));
+  if (excursion_.size() < patience) return false;
+  const auto last = std::span(excursion_).last(patience);
+  const double earlier = Median(last.first(patience / 2));
+  const double later = Median(last.last(patience / 2));
+  const double level = limit_.baseline.level;
+  return later > limit_.far &&
+         (later - level >= 0.9 * (earlier - level) || excursion_.size() >= kLongestExcursion);
+}
+
+std::optional<Divergence> DivergenceDetector::NoteAfterDivergence(int64_t step, double loss) {
+  excursion_.push_back(loss);
+  excursion_.erase(excursion_.begin(), excursion_.end() - kLeastPatience / 2);
+  const double level = limit_.baseline.level;
+  if (Median(excursion_) > level + (limit_.far - level) / 3) return std::nullopt;
+  EndExcursion();
+  rising_since_.reset();
+  divergence_->last_step = step;
+  return std::exchange(divergence_, std::nullopt);
+}
+
+}  // namespace healthpill

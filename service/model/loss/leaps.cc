@@ -1,0 +1,56 @@
+#include "service/model/loss/leaps.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace healthpill {
+namespace {
+
+constexpr size_t kStepsOfALevel = 9;
+constexpr size_t kStepsOfARamp = 4;  // A leap may build up over these.
+constexpr size_t kFewestStepsBeforeALeap = 16;
+constexpr int64_t kStepsOfOneLeap = 16;
+
+}  // namespace
+
+std::optional<Leap> Leaps::Note(const StepLoss& loss) {
+  habits_.Note(loss);
+  if (habits_.is_short_batch()) return std::nullopt;
+  std::optional<Leap> leap;
+  if (const std::optional<double> norm = loss.gradient_norm()) {
+    if (const auto level = norms_.Note(*norm, /*is_steady=*/false)) leap = {false, *level, *norm};
+  }
+  if (const std::optional<double> value = loss.value()) {
+    const bool is_steady = habits_.measures_quality() && !habits_.has_erratic_batches();
+    if (const auto level = losses_.Note(*value, is_steady)) leap = {true, *level, *value};
+  }
+  if (steps_of_silence_ > 0) {
+    --steps_of_silence_;
+    return std::nullopt;
+  }
+  if (leap) steps_of_silence_ = kStepsOfOneLeap;
+  return leap;
+}
+
+std::optional<double> Leaps::Series::Note(double value, bool is_steady) {
+  if (values_.size() == 0) first_ = value;
+  const double level = values_.size() == 0 ? value : Median(values_.Last(kStepsOfALevel));
+  const bool is_leap = values_.size() >= kFewestStepsBeforeALeap && IsLeap(value, level, is_steady);
+  values_.Add(value);
+  excesses_.Add(std::max(0.0, value - level));
+  return is_leap ? std::optional(level) : std::nullopt;
+}
+
+bool Leaps::Series::IsLeap(double value, double level, bool is_steady) const {
+  const double excess = value - level;
+  const double usual_excess =
+      LargestAbsolute(excesses_.all().first(excesses_.size() - kStepsOfARamp));
+  if (excess <= 2.5 * usual_excess) return false;
+  // Near zero a hard example is many times the level, and yet is nothing beside the start.
+  if (value >= std::max(10 * (std::abs(level) + usual_excess), std::abs(first_))) return true;
+  const double noise = Noise(values_.Last(2 * kFewestStepsBeforeALeap));
+  return is_steady && noise <= kSmoothNoise * level &&
+         excess >= std::max({6 * noise, level / 5, (first_ - level) / 10});
+}
+
+}  // namespace healthpill

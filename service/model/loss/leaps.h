@@ -1,0 +1,50 @@
+// Finds the steps in which the loss, or the gradients' norm, leaps against its recent spread.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "service/model/loss/step_loss.h"
+#include "service/model/loss/window.h"
+
+namespace healthpill {
+
+struct Leap {
+  bool is_of_loss;  // Or else of the gradients' norm.
+  double earlier_level;
+  double value;
+};
+
+class Leaps {
+ public:
+  // A leap that takes several steps is given once.
+  std::optional<Leap> Note(const StepLoss& loss);
+
+  void Fields(auto& archive) { archive(habits_, losses_, norms_, steps_of_silence_); }
+
+ private:
+  static constexpr size_t kStepsRemembered = 128;
+
+  class Series {
+   public:
+    // Returns the earlier level if `value` is a leap. If training `is_steady`, a smaller one
+    // counts.
+    std::optional<double> Note(double value, bool is_steady);
+
+    void Fields(auto& archive) { archive(values_, excesses_, first_); }
+
+   private:
+    bool IsLeap(double value, double level, bool is_steady) const;
+
+    Window values_{kStepsRemembered};
+    Window excesses_{kStepsRemembered};  // How far each was above the level of its time.
+    double first_ = 0;
+  };
+
+  LossHabits habits_;
+  Series losses_;
+  Series norms_;
+  int64_t steps_of_silence_ = 0;  // That are left, after a leap.
+};
+
+}  // namespace healthpill

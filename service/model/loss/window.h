@@ -1,0 +1,40 @@
+// The last values of a series.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace healthpill {
+
+// These give 0 for no values.
+double Median(std::span<const double> values);
+double LargestAbsolute(std::span<const double> values);
+
+// The standard deviation that the differences between neighbours imply. A trend adds little to it,
+// and neither do a few outliers.
+double Noise(std::span<const double> values);
+
+// A series is smooth if its noise is at most this share of its level.
+inline constexpr double kSmoothNoise = 0.15;
+
+class Window {
+ public:
+  explicit Window(size_t capacity) : capacity_(capacity) {}
+
+  void Add(double value);
+
+  size_t size() const { return values_.size(); }
+  std::span<const double> all() const { return values_; }
+
+  // Up to `count` of them, oldest first.
+  std::span<const double> Last(size_t count) const;
+
+  void Fields(auto& archive) { archive(values_); }
+
+ private:
+  size_t capacity_;
+  std::vector<double> values_;
+};
+
+}  // namespace healthpill
