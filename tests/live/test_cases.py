@@ -18,6 +18,10 @@ def healthy(says=(), prints="", **fields):
     return {"verdict": "healthy", "warnings": [], **fields}, says, prints
 
 
+def warned(kind, tensor, says=()):
+    return {"verdict": "healthy", "warnings": {0: {"kind": kind, "tensor": tensor}}}, says, ""
+
+
 # A command line: what its JSON must contain, patterns in its report, and what the program prints.
 CASES = {
     "pipeline": failure(8, "block1.2", rank=1),
@@ -50,6 +54,13 @@ CASES = {
     "uninitialized_buffer": failure(0, "position.table", why=like("buffer")),
     "resume_half_state over": failure(
         30, like("exp_avg_sq"), why="the state was loaded this way", prints="check False"
+    ),
+    "resume_half_state under": warned("underflow", like("exp_avg_sq"), says=["was loaded with"]),
+    "half_norm": warned("dead_activation", "1", says=["1 has been all zero since step 5"]),
+    "loss_blows_up": (
+        {"verdict": "diverged", "origin": {"step": 150}, "divergence": {"last_well_step": 149}},
+        ["from about 2.2 to 400"],
+        "diverged at step 150",
     ),
     "evaluation": failure(
         4, "eval:input", says=["in the evaluation after step 3"], why="bad input data"

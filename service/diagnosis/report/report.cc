@@ -303,7 +303,8 @@ Report MakeReport(const Diagnosis& diagnosis) {
   add("unfinished", "Unfinished", UnfinishedLines(diagnosis));
   Lines warnings;
   for (const Warning& warning : diagnosis.warnings.list) {
-    warnings.push_back(Line{warning.cause.empty() ? "" : "  and so, "} + WarningLine(warning));
+    warnings.push_back((warning.cause.empty() ? Line() : Line{"  and so, "}) +
+                       WarningLine(warning));
   }
   add("warnings", "Warnings", std::move(warnings));
   add("expected", "Expected", ExpectedLines(diagnosis));

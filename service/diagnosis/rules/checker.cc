@@ -136,7 +136,7 @@ class AttemptChecker {
       step.totals.AddParameter(record, purposes_.are_known() && now.purpose != Purpose::kTrained);
     }
     if (now.purpose == Purpose::kLogits && checked_steps_ < kProbedSteps && record.shape) {
-      Add(Probe{now.step, Probe::Kind::kLoss, {record}, "SoftmaxCrossEntropyWithLogits"}, found);
+      Add(Probe{now.step, Probe::Kind::kLoss, {record}, purposes_.loss_op()}, found);
     }
     ForEachRule(tensor.rules, [&]<class Rule>(Rule& rule) {
       if constexpr (requires { rule.OnRecord(now); }) {

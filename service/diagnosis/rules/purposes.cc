@@ -52,7 +52,10 @@ void Purposes::LearnWholeGraph(const Graph& graph) {
     if (flow.Has(&node, op::kReadsData)) by_tensor_[node.name + ":0"] = Purpose::kData;
     if (node.inputs.empty()) continue;
     const std::string& input = node.inputs[0];
-    if (flow.Has(&node, op::kTakesLogits)) by_tensor_[input] = Purpose::kLogits;
+    if (flow.Has(&node, op::kTakesLogits)) {
+      by_tensor_[input] = Purpose::kLogits;
+      loss_op_ = node.op;
+    }
     if (flow.Has(&node, op::kStepsWeight)) by_tensor_[input] = Purpose::kTrained;
     if (SeedsGradients(input) && NodeInUsersProgram(node.name) != node.name) {
       by_tensor_[NodeInUsersProgram(node.name) + ":0"] = Purpose::kObjective;

@@ -25,6 +25,9 @@ class Purposes {
 
   Purpose Of(const std::string& tensor) const;
 
+  // The op that takes the tensors that are kLogits.
+  const std::string& loss_op() const { return loss_op_; }
+
   // Whether any graph has had nodes.
   bool are_known() const { return version_ > 0; }
 
@@ -34,13 +37,14 @@ class Purposes {
   // Whether the trainer computes the pills, so that equal values give the very same pill.
   bool has_outline() const { return has_outline_; }
 
-  void Fields(Archive& archive) { archive(by_tensor_, version_, has_outline_); }
+  void Fields(Archive& archive) { archive(by_tensor_, loss_op_, version_, has_outline_); }
 
  private:
   void LearnOutline(const Graph& outline);
   void LearnWholeGraph(const Graph& graph);
 
   std::map<std::string, Purpose> by_tensor_;
+  std::string loss_op_;
   int64_t version_ = 0;
   bool has_outline_ = false;
 };

@@ -11,7 +11,6 @@ namespace {
 
 constexpr size_t kStepsOfABaseline = 16;
 constexpr size_t kFewestStepsOfABaseline = 8;
-constexpr int64_t kStepsOfTheStart = 64;
 
 // A long run's spikes take longer to pass, so the patience is a share of the run, within bounds.
 constexpr int64_t kLeastPatience = 20;
@@ -86,8 +85,8 @@ DivergenceDetector::Limit DivergenceDetector::FindLimit() const {
   const auto tighten = [&](const Limit& other) {
     if (other.far < limit.far) limit = other;
   };
-  if (well_steps_ < kStepsOfTheStart && !habits_.has_erratic_batches()) {
-    tighten({{first_, 0}, std::max(1.0, 4 * first_)});
+  if (well_.size() < kStepsOfABaseline && !habits_.has_erratic_batches()) {
+    tighten({{first_, 0}, std::max(1.0, 8 * first_)});
   }
   if (well_.size() >= kFewestStepsOfABaseline) tighten(LimitAbove(recent, 1));
   // The recent baseline follows a slow rise, which this one shows.

@@ -56,7 +56,7 @@ TEST_F(ServeTest, StoresEdgesTracebacksAndSourceButNoFedValues) {
   ReplayCapture("mlp_nan", *service_);
   EXPECT_THAT(StoredNode("loss/Log"),
               FieldsAre("loss/Log", "Log", ElementsAre("output/Softmax:0"), true,
-                        ElementsAre("0:DebugIdentity"), testing::IsEmpty()));
+                        ElementsAre("0:DebugIdentity"), testing::IsEmpty(), false));
   const auto reader = sandbox_.Reader();
   const store::StoredAttempt attempt = reader->Attempts().value().at(0);
   EXPECT_THAT(reader->Frames(attempt, "loss/Log").value(),
