@@ -6,7 +6,17 @@ from typing import Any
 
 import torch
 
-from detection import distributed, faults, generative, loop, reinforcement, tabular, text, vision
+from detection import (
+    cartpole,
+    distributed,
+    faults,
+    generative,
+    loop,
+    reinforcement,
+    tabular,
+    text,
+    vision,
+)
 from detection.loop import Check, Job
 from detection.runs import Run, Trial
 
@@ -79,6 +89,7 @@ TUNING = [
     Run("gan", generative.train_gan),
     healthy(reinforcement.reinforce),
     healthy(reinforcement.dqn),
+    healthy(cartpole.cartpole_dqn),
     outside_torch("keras_classifier"),
     outside_torch("keras_classifier", "target_mismatch", "no_softmax", steps=80),
     outside_torch("keras_classifier", "no_progress", "shuffled_labels"),
@@ -119,6 +130,7 @@ HELD_OUT = [
     faulty(generative.diffusion, "stale_gradient", faults.no_zero_grad, 40, 100),
     faulty(generative.diffusion, "no_progress", faults.shuffled_labels, 0, 300),
     healthy(reinforcement.actor_critic),
+    healthy(cartpole.cartpole_ppo),
     outside_torch("keras_regression"),
     outside_torch("keras_regression", "diverged", "rate_jump", 80, 130),
     outside_torch("keras_regression", "dead_activation", "softmax_of_one", steps=80),

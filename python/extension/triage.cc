@@ -24,9 +24,7 @@ Urgency Triage::Judge(int64_t step, const Record& record) {
   const auto& reading = std::get<Reading>(record.reading);
   const DType dtype = ParseDType(reading.dtype).value_or(DType::kFloat64);
   if (is_gradient) loss_.AddGradient(*pill, record.role == Role::kLocalGradient);
-  if (record.role == Role::kActivation && !record.name.starts_with("eval:")) {
-    loss_.AddActivation(record.name, reading.shape, *pill);
-  }
+  if (record.role == Role::kActivation) loss_.AddActivation(record.name, reading.shape, *pill);
 
   const double magnitude = Magnitude(*pill);
   const bool is_huge =

@@ -113,8 +113,12 @@ bool IsNamedLikeLoss(const Record& record);
 // A scalar whose name ends in the word "learning_rate" or "lr".
 bool IsLearningRate(const Record& record);
 
-// Of a pass through the model that is no part of training.
-inline bool IsOfEvaluation(const Record& record) { return record.tensor.starts_with("eval:"); }
+// It begins the names of a pass through the model that is no part of training.
+inline constexpr std::string_view kEvaluationPrefix = "eval:";
+
+inline bool IsOfEvaluation(const Record& record) {
+  return record.tensor.starts_with(kEvaluationPrefix);
+}
 
 // Whether two sightings of a tensor have the same pill, and so almost surely the same values.
 bool IsUnchanged(const Pill& a, const Pill& b);

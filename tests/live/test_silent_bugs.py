@@ -197,6 +197,23 @@ def test_healthy_training_gets_no_warning(files, name):
     assert (diagnosis["verdict"], diagnosis["warnings"]) == ("healthy", [])
 
 
+def test_a_fault_in_steps_that_are_held_back_is_found(files):
+    FAULTS["never cleared"][1].train(logdir=files.logdir, send_every=10)
+    assert files.diagnose()["warnings"][0]["kind"] == "stale_gradient"
+
+
+def test_an_optimizer_that_never_steps_is_found(files):
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with healthpill.watch(model, optimizer, logdir=files.logdir):
+        for _ in range(20):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4)).square().mean().backward()
+    (warning,) = files.diagnose()["warnings"]
+    assert warning["kind"] == "untrained_weight"
+    assert "20 times, and no update ever followed" in warning["message"]
+
+
 def test_effects_are_listed_under_their_cause(files):
     FAULTS["dead"][1].train(logdir=files.logdir)
     causes = {each["kind"]: each["cause"] for each in files.diagnose()["warnings"]}

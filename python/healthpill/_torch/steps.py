@@ -92,6 +92,8 @@ class Steps:
 
     def _finish(self, failed: bool) -> None:
         self.guarded(self._skip_if_abandoned)()
+        if self._updates and not failed:  # Another optimizer's turn has not come.
+            self.guarded(self._end_step)()
         self._journal.settle(was_training=failed)
         self._note_blind_spots()
 

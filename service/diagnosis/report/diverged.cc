@@ -70,7 +70,7 @@ std::vector<Section> DivergenceSections(const Origin& origin, const DivergedLoss
       {{fmt::format("from step {}, ", finding.first_step),
         Linked({.step = finding.first_step, .tensor = finding.tensor, .role = finding.role},
                finding.rank),
-        " " + finding.evidence}});
+        " " + finding.evidence + ", and has not come back"}});
   add("run_up", "Run-up", MoverLines(loss));
   add("learning_rate", "Rate", LearningRateLines(loss.movers.learning_rate));
   if (loss.last_well_step) {

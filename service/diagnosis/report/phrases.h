@@ -27,9 +27,12 @@ inline Phrase Linked(const Record& record, int64_t rank) {
 // its own.
 inline Line Subject(const Record& record, int64_t rank) {
   const bool has_own_name = WithoutSlot(record.tensor) != record.tensor;
-  if (!IsGradient(record.role) || has_own_name) return {Linked(record, rank)};
-  return {record.role == Role::kGradient ? "the gradient of " : "the local gradient of ",
-          Linked(record, rank)};
+  // The modules of a Sequential are named by numbers.
+  const bool is_number = record.tensor.find_first_not_of("0123456789.") == std::string::npos;
+  const Line name = is_number ? Line{"module ", Linked(record, rank)} : Line{Linked(record, rank)};
+  if (!IsGradient(record.role) || has_own_name) return name;
+  return Line{record.role == Role::kGradient ? "the gradient of " : "the local gradient of "} +
+         name;
 }
 
 }  // namespace healthpill::diagnosis

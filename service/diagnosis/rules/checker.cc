@@ -34,6 +34,7 @@ class AttemptChecker {
     PendingStep& step = pending_[record.step];
     ++step.records;
     filter_.Learn(record);
+    if (IsOfEvaluation(record)) step.totals.AddEvaluation(record);
     if (!IsOfTraining(record)) return;
     if (filter_.Admits(record)) {
       AddSighting(record, step, found);
@@ -160,6 +161,7 @@ class AttemptChecker {
     ++checked_steps_;
     Totals& totals = pending.totals;
     totals.step = step.number;
+    totals.has_outcome = step.skipped.has_value();
     totals.may_be_skipped = step.skipped.value_or(totals.has_bad_gradient);
     weights_.BeginStep(totals.learning_rate);
     for (const auto& [id, sighting] : pending.seen)

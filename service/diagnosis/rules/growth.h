@@ -92,6 +92,15 @@ class Growth {
            (static_cast<double>(to.iteration) - static_cast<double>(from.iteration));
   }
 
+  // A slight drift with one jump in it is no trend.
+  static bool IsOneJump(const std::vector<Point>& points) {
+    const double whole = std::log(points.back().magnitude / points.front().magnitude);
+    const auto is_jump = [&](const Point& from, const Point& to) {
+      return std::log(to.magnitude / from.magnitude) > 0.9 * whole;
+    };
+    return std::ranges::adjacent_find(points, is_jump) != points.end();
+  }
+
   std::optional<Trend> Judge(const Rise& rise, const Sighting& now) const {
     if (rise.points.size() < kFewestRising) return std::nullopt;
     const Point& first = rise.points.front();
@@ -99,6 +108,8 @@ class Growth {
     const Point& last = rise.points.back();
     const double limit = LargestFinite(now.dtype);
     if (last.magnitude < std::min(kSmallestGrowing, limit / 16)) return std::nullopt;
+
+    if (IsOneJump(rise.points)) return std::nullopt;
 
     // Growth is taken for exponential only if it has doubled, and is not slowing down.
     const auto log = [](double value) { return std::log(value); };

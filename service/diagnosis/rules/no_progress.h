@@ -82,7 +82,8 @@ class NoProgress {
       return earlier.mean() - block.mean() > std::max(share * earlier.mean(), 3 * error);
     };
     // Any model soon learns how often each label comes, so the start alone proves little.
-    has_learned_ = is_below(start_, 0.25) || (first_block_ && is_below(*first_block_, 0.05));
+    has_learned_ = is_below(start_, 0.25) || block.mean() < start_.mean() / 2 ||
+                   (first_block_ && is_below(*first_block_, 0.05));
     first_block_ = first_block_.value_or(block);
     const bool is_falling = last_block_ && is_below(*last_block_, 0.01);
     // A value function's loss wanders as its policy learns, where a stuck one is flat.

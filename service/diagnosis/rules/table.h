@@ -24,10 +24,10 @@
 
 namespace healthpill::diagnosis {
 
-using Rules = std::tuple<TargetMismatch, StaleGradient, UntrainedWeight, SameData, RepeatedBatch,
-                         LoadedMomentUnderflow, Saturation, DeadActivation, Underflow, LossSpike,
-                         Growth, Spike, PeerSpike, SilentRank, VanishedGradient, LostUpdate,
-                         FrozenWeight, ReplicaDrift, NoProgress>;
+using Rules = std::tuple<TargetMismatch, StaleGradient, UntrainedWeight, NoUpdate, SameData,
+                         RepeatedBatch, LoadedMomentUnderflow, Saturation, DeadActivation,
+                         Underflow, LossSpike, Growth, Spike, PeerSpike, SilentRank,
+                         VanishedGradient, LostUpdate, FrozenWeight, ReplicaDrift, NoProgress>;
 
 template <class Rule>
 concept FindsEvents = Rule::kFindsEvents;

@@ -78,6 +78,14 @@ void Totals::Add(const Record& record, Purpose purpose, bool is_inner_gradient) 
     loss.AddGradient(pill, record.role == Role::kLocalGradient);
     has_bad_gradient |= pill.nonfinite() > 0;
   }
+  if (record.role != Role::kLocalGradient) return;
+  if (backward_passes == 0) local_gradient = record.tensor;
+  backward_passes += record.tensor == local_gradient ? 1 : 0;
+}
+
+void Totals::AddEvaluation(const Record& record) {
+  const auto* pill = std::get_if<Pill>(&record.summary);
+  if (pill != nullptr && record.shape) loss.AddActivation(record.tensor, *record.shape, *pill);
 }
 
 void Totals::AddParameter(const Record& record, bool is_untrained) {

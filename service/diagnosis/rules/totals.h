@@ -53,18 +53,23 @@ struct Totals {
   uint64_t weight_values = 0;
   uint64_t untrained_values = 0;
   bool has_bad_gradient = false;
+  // The first of the rank's own gradients, and how often it was computed.
+  std::string local_gradient;
+  int64_t backward_passes = 0;
 
   // These are set once the step has ended.
   int64_t step = 0;
+  bool has_outcome = false;  // Whether the trainer says that its update was applied or skipped.
   bool may_be_skipped = false;
 
   // Takes a record of training that has a pill.
   void Add(const Record& record, Purpose purpose, bool is_inner_gradient);
+  void AddEvaluation(const Record& record);
   void AddParameter(const Record& record, bool is_untrained);
 
   void Fields(Archive& archive) {
     archive(loss, learning_rate, batch, narrow_gradients, freshness, weight_values,
-            untrained_values, has_bad_gradient);
+            untrained_values, has_bad_gradient, local_gradient, backward_passes);
   }
 };
 

@@ -1,6 +1,7 @@
 // A weight that requires a gradient, but is in no optimizer, or gets no gradient.
 #pragma once
 
+#include "service/diagnosis/rules/totals.h"
 #include "service/diagnosis/rules/weights.h"
 
 namespace healthpill::diagnosis {
@@ -43,6 +44,26 @@ class UntrainedWeight {
   Streak cut_off_;
   bool has_had_gradient_ = false;
   bool is_idle_ = false;
+};
+
+// A trainer whose optimizer never steps has a single step, which ends when it closes.
+class NoUpdate {
+ public:
+  static constexpr std::string_view kKind = UntrainedWeight::kKind;
+
+  std::optional<Evidence> OnTotals(const Totals& now) {
+    if (steps_++ > 0 || now.has_outcome || now.backward_passes < kFewestPasses) return std::nullopt;
+    return Evidence{now.step,
+                    fmt::format("was computed {} times, and no update ever followed. Is "
+                                "optimizer.step() called?",
+                                now.backward_passes),
+                    Evidence::Strength::kProvisional, now.local_gradient, Role::kLocalGradient};
+  }
+
+ private:
+  static constexpr int64_t kFewestPasses = 8;
+
+  int64_t steps_ = 0;
 };
 
 }  // namespace healthpill::diagnosis

@@ -15,8 +15,10 @@ class VanishedGradient {
     const double magnitude = Magnitude(now.pill);
     if (initial_ == 0) initial_ = magnitude;
     const double bound = std::min(1e-10, 1e-7 * initial_);
-    // A shard of an embedding may hold only unused tokens.
-    const bool is_unused = now.is_idle || (now.is_shard && magnitude == 0);
+    // A shard of an embedding may hold only unused tokens, and a critic's last bias cancels out of
+    // its loss.
+    const bool is_unused =
+        now.is_idle || (now.is_shard && magnitude == 0) || (now.pill.count == 1 && initial_ == 0);
     tiny_.Note(now.step,
                now.pill.count > 0 && now.pill.nonfinite() == 0 && magnitude <= bound && !is_unused);
     is_zero_ = magnitude == 0 && (is_zero_ || tiny_.length() == 1);

@@ -49,8 +49,12 @@ void AddFindings(const RankSteps& rank, std::vector<Finding> findings, std::span
     if (!finding.last_step && restart != facts.end()) finding.last_step = restart->step - 1;
     if (finding.last_step >= rank.training.back().number && finding.last_step != finding.first_step)
       finding.last_step.reset();
-    if ((finding.is_confirmed || !finding.last_step) &&
-        std::ranges::binary_search(rank.training, finding.found_step, {}, &Step::number)) {
+    // A probe is sent also of a step that is held back.
+    const bool is_of_training =
+        rank.attempt->send_every > 1
+            ? finding.found_step <= rank.training.back().number
+            : std::ranges::binary_search(rank.training, finding.found_step, {}, &Step::number);
+    if ((finding.is_confirmed || !finding.last_step) && is_of_training) {
       warnings.push_back({std::move(finding), rank.attempt->rank});
     }
   }
@@ -167,9 +171,10 @@ absl::Status NameFirstMover(store::Reader& reader, const RankSteps& rank, Warnin
   spike.tensor = first->first.tensor;
   spike.role = first->first.role;
   spike.evidence =
-      fmt::format("moved first, from about {:.3g} to {:.3g}, and {} {}{}", first->before,
-                  first->after, is_of_loss ? "the loss" : "the gradients' norm", spike.evidence,
-                  first->is_data ? ". Look at that batch" : "");
+      fmt::format("moved first, from {}{:.3g} to {:.3g}, and {} {}{}",
+                  std::get<Pill>(first->first.summary).count == 1 ? "" : "an RMS of ",
+                  first->before, first->after, is_of_loss ? "the loss" : "the gradients' norm",
+                  spike.evidence, first->is_data ? ". Look at that batch" : "");
   return absl::OkStatus();
 }
 

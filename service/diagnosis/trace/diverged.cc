@@ -13,6 +13,9 @@ namespace {
 
 constexpr size_t kMostRanksTraced = 4;  // Those whose loss rose first.
 
+// A divergence that begins this soon was never well.
+constexpr int64_t kStepsOfTheStart = 4;
+
 // The loss's record may have been thinned, or held back by the trainer.
 Record FirstMoved(const DivergedLoss& loss) {
   if (!loss.movers.list.empty()) return loss.movers.list[0].first;
@@ -42,11 +45,15 @@ Reason ReasonForDivergence(const DivergedLoss& loss) {
                         rate(rates.front()), rate(rates.back())),
             "lower the peak of the learning rate"};
   }
-  if (2 * weights > movers.weights) {
+  if (weights > 1 && 2 * weights > movers.weights) {
     return {fmt::format("{} of {} weights moved at once", weights, movers.weights),
             "lower the learning rate, or clip the gradients"};
   }
   if (movers.are_sudden && first.first.tensor != loss.finding.tensor) {
+    if (first.after < first.before) {
+      return {"this part of the model collapsed before the rest",
+              "check what feeds it, or lower its learning rate"};
+    }
     return {"this part of the model ran away before the rest",
             "normalize or clip there, or lower its learning rate"};
   }
@@ -58,8 +65,14 @@ absl::StatusOr<Origin> OriginOf(store::Reader& reader, const RankSteps& rank, Di
   const auto step = std::ranges::lower_bound(rank.training, origin.record.step, {}, &Step::number);
   const bool is_stored = step != rank.training.end() && step->number == origin.record.step;
   origin.step = is_stored ? Step(*step) : Step{origin.record.step, origin.record.step};
-  if (step != rank.training.begin()) loss.last_well_step = std::prev(step)->number;
-  const Reason reason = ReasonForDivergence(loss);
+  const bool is_from_start =
+      rank.training[0].iteration == 0 && origin.step.iteration <= kStepsOfTheStart;
+  if (step != rank.training.begin() && !is_from_start)
+    loss.last_well_step = std::prev(step)->number;
+  const Reason reason = is_from_start
+                            ? Reason{"the very first updates made the loss worse",
+                                     "lower the learning rate, warm it up, or scale the data"}
+                            : ReasonForDivergence(loss);
   origin.why = reason.why;
   origin.remedy = reason.remedy;
   if (loss.movers.are_sudden && origin.record.tensor != loss.finding.tensor) {

@@ -43,7 +43,9 @@ std::optional<size_t> FindSuddenMove(const RunUp& records, bool is_data) {
   double usual = 0;
   for (size_t i = 1; i < logs.size(); ++i) {
     const double level = LevelBefore(logs, i);
-    const double bound = std::max(std::log(LeastFactor(records[0])), (is_data ? 2 : 3) * usual);
+    // A few batches do not show how much data varies.
+    const double leeway = is_data && i >= 3 * kFewestEarlierSteps ? 2 : 3;
+    const double bound = std::max(std::log(LeastFactor(records[0])), leeway * usual);
     const auto is_away = [&](double log) {
       return (must_rise ? log - level : std::abs(log - level)) > bound;
     };
@@ -102,8 +104,13 @@ std::vector<Mover> FindSlowMovers(const Series& series, int64_t step) {
       continue;
     }
     Mover mover = MakeMover(records, records.size() - 1, kStepsOfALevel, /*is_data=*/false);
-    if (mover.before > 0 && mover.after >= 1.5 * LeastFactor(last) * mover.before)
+    // Ordinary learning slows down.
+    const double halfway = RmsOf(records[records.size() / 2]);
+    const bool keeps_growing = mover.after - halfway >= halfway - mover.before;
+    if (mover.before > 0 && mover.after >= 1.5 * LeastFactor(last) * mover.before &&
+        keeps_growing) {
       movers.push_back(std::move(mover));
+    }
   }
   std::ranges::stable_sort(movers, std::greater(),
                            [](const Mover& each) { return each.after / (each.before + 0.05); });

@@ -20,6 +20,10 @@ constexpr int64_t kStepsPerStepOfPatience = 50;
 constexpr size_t kFewestStepsOfAnExplosion = 4;
 constexpr size_t kLongestExcursion = 4 * kMostPatience;
 
+// The rise that undoes learning. A curriculum or a new term of the loss brings a smaller one. A
+// loss that has fallen by many orders of magnitude is judged by those.
+double LostProgress(double progress, double level) { return std::min(progress / 3, 100 * level); }
+
 }  // namespace
 
 Finding ToFinding(const Divergence& divergence, std::string loss) {
@@ -30,8 +34,8 @@ Finding ToFinding(const Divergence& divergence, std::string loss) {
           .first_step = divergence.first_step,
           .last_step = divergence.last_step,
           .is_confirmed = true,
-          .evidence = absl::StrFormat("rose from about %.3g to %.3g, and stayed there",
-                                      divergence.earlier_level, divergence.level)};
+          .evidence = absl::StrFormat("rose from about %.3g to %.3g", divergence.earlier_level,
+                                      divergence.level)};
 }
 
 std::optional<Divergence> DivergenceDetector::Note(int64_t step, const StepLoss& loss) {
@@ -66,7 +70,9 @@ std::optional<Divergence> DivergenceDetector::explosion() const {
   const double high = Median(std::span(excursion_).last(kFewestStepsOfAnExplosion));
   const bool may_be_a_spike =
       std::ssize(excursion_) < kLeastPatience && excursion_.back() < Median(excursion_) / 2;
-  if (high - level < 10 * (limit_.far - level) || may_be_a_spike) return std::nullopt;
+  // The longer it has been high, the less high it need be.
+  const double factor = std::ssize(excursion_) < 2 * kLeastPatience ? 10 : 2;
+  if (high - level < factor * (limit_.far - level) || may_be_a_spike) return std::nullopt;
   return Divergence{
       .first_step = rising_since_.value_or(0), .earlier_level = level, .level = Median(excursion_)};
 }
@@ -79,8 +85,9 @@ DivergenceDetector::Limit DivergenceDetector::FindLimit() const {
   const Baseline recent = RecentBaseline();
   // Whatever the loss means, this is an explosion. Below 1, it may only be leaving its start.
   const double factor = well_.size() < 4 ? 1000 : 10;
-  Limit limit{recent, std::max(1.0, factor * LargestAbsolute(well_.all()))};
-  if (!habits_.measures_quality()) return limit;
+  if (!habits_.measures_quality()) return {recent, std::max(1.0, factor * peak_)};
+  const double highest = LargestAbsolute(well_.all());
+  Limit limit{recent, std::max({1.0, factor * highest, LostProgress(first_, highest)})};
 
   const auto tighten = [&](const Limit& other) {
     if (other.far < limit.far) limit = other;
@@ -102,8 +109,7 @@ DivergenceDetector::Limit DivergenceDetector::LimitAbove(Baseline baseline,
   if (progress <= std::max(4 * noise, first_ / 5)) {
     return {baseline, std::max(1.0, level + std::max(6 * noise, factor_without_progress * level))};
   }
-  // A loss that has fallen by orders of magnitude is judged by those.
-  const double lost = std::min(progress / 3, std::max(10 * level, progress / 50));
+  const double lost = std::max(LostProgress(progress, level), progress / 50);
   return {baseline, level + std::max({4 * noise, level / 4, level - progress, lost})};
 }
 
@@ -124,6 +130,7 @@ void DivergenceDetector::DateTheRise(int64_t step, double loss) {
 void DivergenceDetector::NoteWell(double loss) {
   well_.Add(loss);
   ++well_steps_;
+  peak_ = std::max(peak_, std::abs(loss));
   if (well_.size() < kStepsOfABaseline) return;
   const Baseline recent = RecentBaseline();
   const bool is_smooth = recent.noise <= kSmoothNoise * recent.level;

@@ -43,7 +43,7 @@ class DivergenceDetector {
   std::optional<Divergence> explosion() const;
 
   void Fields(auto& archive) {
-    archive(habits_, well_, well_steps_, first_, best_, rising_since_, excursion_, limit_,
+    archive(habits_, well_, well_steps_, first_, peak_, best_, rising_since_, excursion_, limit_,
             divergence_);
   }
 
@@ -71,6 +71,7 @@ class DivergenceDetector {
   Window well_{64};  // The losses before the excursion.
   int64_t well_steps_ = 0;
   double first_ = 0;
+  double peak_ = 0;               // Of all steps that were well.
   std::optional<Baseline> best_;  // The lowest that was smooth.
   std::optional<int64_t> rising_since_;
   std::vector<double> excursion_;  // The losses since one was past the limit.

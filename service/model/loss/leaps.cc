@@ -17,12 +17,15 @@ std::optional<Leap> Leaps::Note(const StepLoss& loss) {
   habits_.Note(loss);
   if (habits_.is_short_batch()) return std::nullopt;
   std::optional<Leap> leap;
+  const Spread unsteady = habits_.is_agent() ? Spread::kShifting : Spread::kWide;
   if (const std::optional<double> norm = loss.gradient_norm()) {
-    if (const auto level = norms_.Note(*norm, /*is_steady=*/false)) leap = {false, *level, *norm};
+    if (const auto level = norms_.Note(*norm, unsteady)) leap = {false, *level, *norm};
   }
   if (const std::optional<double> value = loss.value()) {
     const bool is_steady = habits_.measures_quality() && !habits_.has_erratic_batches();
-    if (const auto level = losses_.Note(*value, is_steady)) leap = {true, *level, *value};
+    if (const auto level = losses_.Note(*value, is_steady ? Spread::kNarrow : unsteady)) {
+      leap = {true, *level, *value};
+    }
   }
   if (steps_of_silence_ > 0) {
     --steps_of_silence_;
@@ -32,16 +35,18 @@ std::optional<Leap> Leaps::Note(const StepLoss& loss) {
   return leap;
 }
 
-std::optional<double> Leaps::Series::Note(double value, bool is_steady) {
+std::optional<double> Leaps::Series::Note(double value, Spread spread) {
   if (values_.size() == 0) first_ = value;
   const double level = values_.size() == 0 ? value : Median(values_.Last(kStepsOfALevel));
-  const bool is_leap = values_.size() >= kFewestStepsBeforeALeap && IsLeap(value, level, is_steady);
+  const bool is_leap = values_.size() >= kFewestStepsBeforeALeap && IsLeap(value, level, spread);
   values_.Add(value);
+  peak_ = std::max(peak_, std::abs(value));
   excesses_.Add(std::max(0.0, value - level));
   return is_leap ? std::optional(level) : std::nullopt;
 }
 
-bool Leaps::Series::IsLeap(double value, double level, bool is_steady) const {
+bool Leaps::Series::IsLeap(double value, double level, Spread spread) const {
+  if (spread == Spread::kShifting && value < 10 * peak_) return false;
   const double excess = value - level;
   const double usual_excess =
       LargestAbsolute(excesses_.all().first(excesses_.size() - kStepsOfARamp));
@@ -49,8 +54,8 @@ bool Leaps::Series::IsLeap(double value, double level, bool is_steady) const {
   // Near zero a hard example is many times the level, and yet is nothing beside the start.
   if (value >= std::max(10 * (std::abs(level) + usual_excess), std::abs(first_))) return true;
   const double noise = Noise(values_.Last(2 * kFewestStepsBeforeALeap));
-  return is_steady && noise <= kSmoothNoise * level &&
-         excess >= std::max({6 * noise, level / 5, (first_ - level) / 10});
+  return spread == Spread::kNarrow && noise <= kSmoothNoise * level &&
+         excess >= std::max({6 * noise, level / 5, std::min((first_ - level) / 10, 10 * level)});
 }
 
 }  // namespace healthpill

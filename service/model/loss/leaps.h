@@ -25,20 +25,23 @@ class Leaps {
  private:
   static constexpr size_t kStepsRemembered = 128;
 
+  // How much a healthy series may vary.
+  enum class Spread : uint8_t { kNarrow, kWide, kShifting };
+
   class Series {
    public:
-    // Returns the earlier level if `value` is a leap. If training `is_steady`, a smaller one
-    // counts.
-    std::optional<double> Note(double value, bool is_steady);
+    // Returns the earlier level if `value` is a leap.
+    std::optional<double> Note(double value, Spread spread);
 
-    void Fields(auto& archive) { archive(values_, excesses_, first_); }
+    void Fields(auto& archive) { archive(values_, excesses_, first_, peak_); }
 
    private:
-    bool IsLeap(double value, double level, bool is_steady) const;
+    bool IsLeap(double value, double level, Spread spread) const;
 
     Window values_{kStepsRemembered};
     Window excesses_{kStepsRemembered};  // How far each was above the level of its time.
     double first_ = 0;
+    double peak_ = 0;
   };
 
   LossHabits habits_;

@@ -7,15 +7,19 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "service/model/record.h"
 
 namespace healthpill {
 
 void StepLoss::AddActivation(std::string_view name, std::span<const int64_t> shape,
                              const Pill& pill, bool is_objective) {
-  if (pill.count != 1) {
-    if (batch_size_ == 0 && !shape.empty()) batch_size_ = shape[0];
-    return;
+  const bool is_of_evaluation = name.starts_with(kEvaluationPrefix);
+  if (is_of_evaluation) name.remove_prefix(kEvaluationPrefix.size());
+  if (pill.count != 1 && !shape.empty()) {
+    passes_.Add(name, shape[0]);
+    if (batch_size_ == 0 && !is_of_evaluation) batch_size_ = shape[0];
   }
+  if (pill.count != 1 || is_of_evaluation) return;
   const Precedence precedence = is_objective ? Precedence::kObjective : PrecedenceOf(name);
   if (precedence == Precedence::kNoLoss || precedence < precedence_) return;
   if (std::exchange(precedence_, precedence) != precedence) {
@@ -27,6 +31,20 @@ void StepLoss::AddActivation(std::string_view name, std::span<const int64_t> sha
   last_ = pill.mean;
   sum_ += pill.mean;
   ++losses_;
+}
+
+void StepLoss::Passes::Add(std::string_view name, int64_t size) {
+  if (of_first_size == 0) {
+    tensor = name;
+    first_size = size;
+  }
+  if (name != tensor) return;
+  of_first_size += size == first_size ? 1 : 0;
+  largest_size = std::max(largest_size, size);
+}
+
+int64_t StepLoss::small_passes() const {
+  return passes_.first_size <= passes_.largest_size / 4 ? passes_.of_first_size : 0;
 }
 
 void StepLoss::AddGradient(const Pill& pill, bool is_local) {
@@ -72,11 +90,19 @@ void LossHabits::Note(const StepLoss& loss) {
   changes_of_batch_size_ += std::exchange(last_batch_size_, size) != size && steps_ > 0 ? 1 : 0;
   largest_batch_size_ = std::max(largest_batch_size_, size);
   ++steps_;
+  // An agent acts from the start, where a generative model is only sampled now and then.
+  constexpr int64_t kEarlySteps = 100;
+  if (size > 0 && ++steps_with_batch_ <= kEarlySteps) early_small_passes_ += loss.small_passes();
+}
+
+bool LossHabits::is_agent() const {
+  constexpr int64_t kFewestPassesOfAnAgent = 8;
+  return early_small_passes_ >= kFewestPassesOfAnAgent;
 }
 
 bool LossHabits::measures_quality() const {
   const bool has_rivals = 2 * spreads_ > steps_ && 4 * spreads_of_same_sign_ > 3 * spreads_;
-  return !has_been_negative_ && !has_rivals;
+  return !has_been_negative_ && !has_rivals && !is_agent();
 }
 
 bool LossHabits::has_erratic_batches() const {

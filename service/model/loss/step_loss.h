@@ -15,7 +15,8 @@ namespace healthpill {
 // Takes a step's tensors in the order of execution.
 class StepLoss {
  public:
-  // `is_objective` says that the step's gradients are known to start from this tensor.
+  // `is_objective` says that the step's gradients are known to start from this tensor. An
+  // evaluation's tensors count too.
   void AddActivation(std::string_view name, std::span<const int64_t> shape, const Pill& pill,
                      bool is_objective = false);
   void AddGradient(const Pill& pill, bool is_local);
@@ -30,17 +31,31 @@ class StepLoss {
   // The first axis of the step's first array, or 0 if it has none.
   int64_t batch_size() const { return batch_size_; }
 
+  // How often the model ran on a batch that was far smaller than another in the step.
+  int64_t small_passes() const;
+
   // Of the rank's own gradients if they are seen, since clipping hides a leap in the others.
   std::optional<double> gradient_norm() const;
 
   void Fields(auto& archive) {
-    archive(name_, precedence_, losses_, sum_, first_, last_, batch_size_, squares_,
+    archive(name_, precedence_, losses_, sum_, first_, last_, batch_size_, passes_, squares_,
             local_squares_);
   }
 
  private:
   // Only the scalars with the highest one count.
   enum class Precedence : uint8_t { kNoLoss, kTerm, kTotal, kPlain, kObjective };
+
+  // The sightings of the step's first array, which tell how often the model ran.
+  struct Passes {
+    std::string tensor;
+    int64_t first_size = 0;
+    int64_t of_first_size = 0;
+    int64_t largest_size = 0;
+
+    void Add(std::string_view name, int64_t size);
+    void Fields(auto& archive) { archive(tensor, first_size, of_first_size, largest_size); }
+  };
 
   static Precedence PrecedenceOf(std::string_view name);
 
@@ -51,6 +66,7 @@ class StepLoss {
   double first_ = 0;
   double last_ = 0;
   int64_t batch_size_ = 0;
+  Passes passes_;
   double squares_ = 0;
   double local_squares_ = 0;
 };
@@ -60,9 +76,13 @@ class LossHabits {
  public:
   void Note(const StepLoss& loss);
 
-  // Whether a lower loss means a better model. That is not so of a GAN's two losses, nor of a
-  // policy's, and there is no scale for a loss that can be negative.
+  // Whether a lower loss means a better model. That is not so of a GAN's two losses, nor of an
+  // agent's, and there is no scale for a loss that can be negative.
   bool measures_quality() const;
+
+  // Whether the model acts between its updates, as in reinforcement learning. It then makes its own
+  // data and targets, and its loss may rise as it gets better.
+  bool is_agent() const;
 
   // Whether the step had much less data than is usual, as at the end of an epoch.
   bool is_short_batch() const { return is_short_batch_; }
@@ -81,6 +101,8 @@ class LossHabits {
   int64_t largest_batch_size_ = 0;
   int64_t changes_of_batch_size_ = 0;
   bool is_short_batch_ = false;
+  int64_t steps_with_batch_ = 0;
+  int64_t early_small_passes_ = 0;
 };
 
 }  // namespace healthpill

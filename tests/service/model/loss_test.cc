@@ -71,6 +71,34 @@ TEST(LossTest, WhatHealthyLossesDoIsNeitherALeapNorADivergence) {
   }
 }
 
+TEST(LossTest, AHarderTaskIsALeapAtMost) {
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    const Judged judged = Judge(seed, 500, [](int step, double z) {
+      return std::vector{(20 * std::exp(-step / 20.0) + (step < 300 ? 0.1 : 1.3)) * (1 + z / 20)};
+    });
+    EXPECT_FALSE(judged.divergence || judged.is_exploding) << seed;
+    EXPECT_THAT(judged.leaps, ElementsAre(300));
+  }
+}
+
+TEST(LossTest, TheLossOfAModelThatActsMayRiseButNotExplode) {
+  const auto diverges = [](int64_t evaluated_batch, double later_loss) {
+    DivergenceDetector detector;
+    std::optional<Divergence> divergence;
+    for (int step = 0; step < 300 && !divergence; ++step) {
+      StepLoss loss;
+      loss.AddActivation("eval:input", Shape{evaluated_batch, 4}, {.count = 4});
+      loss.AddActivation("input", Shape{64, 4}, {.count = 256});
+      AddScalar(loss, "loss", step < 200 ? Learning(step, 0) : later_loss);
+      divergence = detector.Note(step, loss);
+    }
+    return divergence.has_value();
+  };
+  EXPECT_TRUE(diverges(64, 9));
+  EXPECT_FALSE(diverges(1, 9));
+  EXPECT_TRUE(diverges(1, 90));
+}
+
 TEST(LossTest, AJumpThatStaysIsDatedAtItsOwnStep) {
   for (int seed = 0; seed < kSeeds; ++seed) {
     const int at = 20 + 10 * seed;
