@@ -7,7 +7,6 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import timeit
@@ -16,13 +15,12 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from clickhouse import ClickHouse
-
 import gpu_rows
 import servers
+from cluster import cluster, diagnosis_seconds
 from detection.rows import detection
-from servers import BUILD, HEALTHPILL, Server, output_of
-from table import Row, Target, at_most, markdown, ratio_of_at_least, ratio_of_at_most
+from servers import BUILD, Server, output_of
+from table import Row, Target, at_most, in_turns, markdown, ratio_of_at_least, ratio_of_at_most
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
 import diagnosis_score
@@ -33,11 +31,6 @@ import training
 GIGA = 1e9
 SAMPLE_BYTES = 256 << 20
 STORED_STEPS = 20_000
-
-
-def in_turns(turns: int, *rivals: Callable[[], float]) -> list[float]:
-    results = [[rival() for rival in rivals] for _ in range(turns)]
-    return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
 def milliseconds(step: training.Step, repeats: int) -> Callable[[], float]:
@@ -228,34 +221,6 @@ def store() -> Iterator[Row]:
     yield row("one tensor's history", "ms", "history_seconds", 1e3, at_most(300))
     yield row("the same, now cached", "ms", "cached_history_seconds", 1e3, at_most(300))
     yield row("diagnosis", "ms", "diagnosis_seconds", 1e3, at_most(1000))
-
-
-def diagnosis_seconds(store: list[str], planted: dict[str, object], pills: int) -> float:
-    start = timeit.default_timer()
-    command = [str(HEALTHPILL), "diagnose", "--format", "json", *store]
-    diagnosis = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
-    if not diagnosis["origin"].items() >= planted.items() or diagnosis["records"] != pills:
-        raise RuntimeError(f"{planted} was planted among {pills} pills, and not found")
-    return timeit.default_timer() - start
-
-
-def cluster() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory(dir=BUILD) as folder, ClickHouse(Path(folder)) as database:
-        logdir = Path(folder, "sqlite")
-        theirs = json.loads(output_of(BUILD / "bench/wide_job", logdir))
-        ours = json.loads(output_of(BUILD / "bench/wide_job", f"{folder}/outbox", database.url))
-        pills, planted = ours["pills"], ours["origin"]
-        stores = (["--store", database.url], ["--logdir", str(logdir)])
-        times = in_turns(5, *(partial(diagnosis_seconds, each, planted, pills) for each in stores))
-        if int(database.query("SELECT count() FROM healthpill.healthpill_records")) != pills:
-            raise RuntimeError(f"{pills} pills were sent, and not as many were stored")
-        size = int(database.query("SELECT sum(bytes_on_disk) FROM system.parts WHERE active"))
-        their_size = sum(file.stat().st_size for file in logdir.iterdir())
-    rate, their_rate = (pills / job["seconds"] / 1e3 for job in (ours, theirs))
-    work = "1,024 ranks in ClickHouse: writing"
-    yield Row(work, "k/s", rate, "SQLite", their_rate, Target("value", ">=", 300))
-    yield Row("the same: diagnosis", "ms", times[0] * 1e3, "SQLite", times[1] * 1e3, at_most(2000))
-    yield Row("the same: size", "B/pill", size / pills, "SQLite", their_size / pills)
 
 
 def files() -> Iterator[Row]:

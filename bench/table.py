@@ -1,6 +1,7 @@
 """Figures beside their baselines, and the targets that they are held to."""
 
-from collections.abc import Iterable
+import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
@@ -10,6 +11,11 @@ class Target:
     on: Literal["ratio", "value", "excess"]
     bound: Literal[">=", "<="]
     limit: float
+
+
+def in_turns(turns: int, *rivals: Callable[[], float]) -> list[float]:
+    results = [[rival() for rival in rivals] for _ in range(turns)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
 def ratio_of_at_least(limit: float) -> Target:

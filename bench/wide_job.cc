@@ -1,9 +1,12 @@
 // Fills a store with a data-parallel job of many ranks, one of which goes wrong. It prints one line
 // of JSON, with the time until the last pill was stored and where the fault was planted.
 //
-// Usage: wide_job LOGDIR [URL]
+// In a run named "ragged", each other rank is killed at another point of its last few steps.
+//
+// Usage: wide_job RUN LOGDIR [URL]
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <string>
@@ -23,6 +26,8 @@ constexpr int64_t kLayers = 250;
 constexpr std::array kRolesInAStep = {Role::kActivation, Role::kLocalGradient, Role::kGradient,
                                       Role::kWeight};
 
+constexpr int64_t kRecordsInAStep = kLayers * std::ssize(kRolesInAStep);
+
 constexpr int64_t kBadRank = 700;
 constexpr int64_t kBadStep = 17;
 constexpr int64_t kBadLayer = 123;
@@ -36,8 +41,9 @@ bool IsBad(int64_t rank, int64_t step, Role role, int64_t layer) {
 
 class Job {
  public:
-  explicit Job(const store::Location& location)
-      : writer_(store::Writer::Open(location, {.before_commit = diagnosis::CheckRules()}).value()) {
+  Job(const std::string& run, const store::Location& location)
+      : is_ragged_(run == "ragged"),
+        writer_(store::Writer::Open(location, {.before_commit = diagnosis::CheckRules()}).value()) {
     Graph outline{.is_outline = true};
     for (int64_t layer = 0; layer < kLayers; ++layer) {
       outputs_.push_back(layer + 1 < kLayers ? fmt::format("model.layers.{}", layer) : "loss");
@@ -48,25 +54,31 @@ class Job {
       outline.nodes.push_back(std::move(node));
     }
     for (int64_t rank = 0; rank < kRanks; ++rank) {
-      ranks_.push_back(std::make_shared<Attempt>(Attempt{.run = "wide", .rank = rank}));
+      ranks_.push_back(std::make_shared<Attempt>(Attempt{.run = run, .rank = rank}));
       writer_->Write(ranks_.back(), outline);
     }
   }
 
   void WriteStep(int64_t step) {
     for (const auto& rank : ranks_) {
-      int64_t order = 0;
-      for (const Role role : kRolesInAStep) {
-        for (int64_t layer = 0; layer < kLayers; ++layer, ++order) {
-          writer_->Write(rank, Record{step, order, NowInMicroseconds(), "cuda:0",
-                                      (role == Role::kActivation ? outputs_ : weights_)[layer],
-                                      role, DType::kBFloat16, Shape{4096, 1024},
-                                      MakePill(rank->rank, step, role, layer)});
-        }
+      const int64_t records =
+          std::min(kRecordsInAStep, RecordsOf(rank->rank) - (step * kRecordsInAStep));
+      if (records <= 0) continue;
+      for (int64_t order = 0; order < records; ++order) {
+        const Role role = kRolesInAStep.at(order / kLayers);
+        const int64_t layer = order % kLayers;
+        writer_->Write(rank, Record{step, order, NowInMicroseconds(), "cuda:0",
+                                    (role == Role::kActivation ? outputs_ : weights_)[layer], role,
+                                    DType::kBFloat16, Shape{4096, 1024},
+                                    MakePill(rank->rank, step, role, layer)});
       }
-      writer_->Write(
-          rank,
-          Step{.number = step, .iteration = step, .graph = 0, .ended = true, .skipped = false});
+      pills_ += records;
+      const bool is_whole = records == kRecordsInAStep;
+      writer_->Write(rank, Step{.number = step,
+                                .iteration = step,
+                                .graph = 0,
+                                .ended = is_whole,
+                                .skipped = is_whole ? std::optional(false) : std::nullopt});
     }
   }
 
@@ -77,8 +89,15 @@ class Job {
   }
 
   const std::string& origin() const { return outputs_[kBadLayer]; }
+  int64_t pills() const { return pills_; }
 
  private:
+  int64_t RecordsOf(int64_t rank) const {
+    const uint64_t lost =
+        is_ragged_ && rank != kBadRank ? store::Fingerprint(rank) % (5 * kRecordsInAStep) : 0;
+    return (kSteps * kRecordsInAStep) - static_cast<int64_t>(lost);
+  }
+
   // Weights and averaged gradients are the same on every rank.
   static Pill MakePill(int64_t rank, int64_t step, Role role, int64_t layer) {
     constexpr uint64_t kCount = uint64_t{4096} * 1024;
@@ -91,34 +110,35 @@ class Job {
             0,      -size * 1.1, size, size / 97, size / 13};
   }
 
+  const bool is_ragged_;
+  int64_t pills_ = 0;
   std::unique_ptr<store::Writer> writer_;
   std::vector<std::shared_ptr<const Attempt>> ranks_;
   std::vector<std::string> outputs_;
   std::vector<std::string> weights_;
 };
 
-void Run(const store::Location& location) {
+void Run(const std::string& run, const store::Location& location) {
   const auto start = std::chrono::steady_clock::now();
-  Job job(location);
+  Job job(run, location);
   for (int64_t step = 0; step < kSteps; ++step) job.WriteStep(step);
   job.WaitUntilStored();
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
   fmt::print(
       R"({{"pills": {}, "seconds": {}, "origin": {{"rank": {}, "step": {}, "tensor": "{}"}}}})"
       "\n",
-      kRanks * kSteps * kLayers * kRolesInAStep.size(), time.count(), kBadRank, kBadStep,
-      job.origin());
+      job.pills(), time.count(), kBadRank, kBadStep, job.origin());
 }
 
 }  // namespace
 }  // namespace healthpill::bench
 
 int main(int argc, char** argv) {
-  if (argc != 2 && argc != 3) {
-    fmt::print(stderr, "Usage: wide_job LOGDIR [URL]\n");
+  if (argc != 3 && argc != 4) {
+    fmt::print(stderr, "Usage: wide_job RUN LOGDIR [URL]\n");
     return 2;
   }
-  healthpill::store::Location location{argv[1]};
-  if (argc == 3) location.url = healthpill::store::clickhouse::Address::Parse(argv[2]).value();
-  healthpill::bench::Run(location);
+  healthpill::store::Location location{argv[2]};
+  if (argc == 4) location.url = healthpill::store::clickhouse::Address::Parse(argv[3]).value();
+  healthpill::bench::Run(argv[1], location);
 }

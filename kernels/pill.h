@@ -42,6 +42,11 @@ inline double Rms(const Pill& pill) {
   return pill.finite() == 0 ? 0 : std::hypot(std::sqrt(pill.variance), pill.mean);
 }
 
+// The L2 norm of the finite values.
+inline double Norm(const Pill& pill) {
+  return Rms(pill) * std::sqrt(static_cast<double>(pill.finite()));
+}
+
 // Combines the pills of two disjoint parts of one tensor, in any order.
 //
 // A pill's mean is rounded to a double, so the variance loses digits here once the mean is some 1e9

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "service/cli/compare.h"
 #include "service/cli/debug.h"
 #include "service/cli/demo.h"
 #include "service/cli/diagnose.h"
@@ -163,6 +164,7 @@ void AddPillsFlags(CLI::App& command, PillsOptions& options) {
   using enum PillsOptions::Format;
   AddStore(command, options.store);
   command.add_option("--run", options.run, "Only this run");
+  command.add_option("--attempt", options.attempt, "Only this attempt");
   CLI::Option* rank = command.add_option("--rank", options.rank, "Only this rank");
   command.add_option("--step", options.filter.step, "Only this step");
   AddPattern(command, "--tensor", options.filter.tensor, "Only tensors whose names match");
@@ -174,12 +176,18 @@ void AddPillsFlags(CLI::App& command, PillsOptions& options) {
   command.add_flag("--bad", options.filter.only_bad, "Only tensors with a NaN or an Inf");
   AddChoice(command, "--format", options.format,
             {{"table", kTable}, {"jsonl", kJsonl}, {"csv", kCsv}}, "How to print");
+  command.add_flag_callback("--columns", [&options] { options.format = kColumns; })->group("");
+}
+
+void AddRunAndAttempt(CLI::App& command, auto& options) {
+  command.add_option("--run", options.run, "By default the one last written to");
+  command.add_option("--attempt", options.attempt, "Take the run as it stood in this attempt");
 }
 
 void AddDiagnoseFlags(CLI::App& command, DiagnoseOptions& options) {
   using enum DiagnoseOptions::Format;
   AddStore(command, options.store);
-  command.add_option("--run", options.run, "By default the one last written to");
+  AddRunAndAttempt(command, options);
   command.add_option("--step", options.step, "Judge this step alone");
   command.add_flag("--only_settled", options.only_settled)->group("");
   AddChoice(command, "--format", options.format, {{"text", kText}, {"json", kJson}},
@@ -189,9 +197,22 @@ void AddDiagnoseFlags(CLI::App& command, DiagnoseOptions& options) {
 void AddShowFlags(CLI::App& command, ShowOptions& options) {
   command.add_option("tensor", options.tensor, "Its name, with or without the slot")->required();
   AddStore(command, options.store);
-  command.add_option("--run", options.run, "By default the one last written to");
+  AddRunAndAttempt(command, options);
   command.add_option("--rank", options.rank, "By default the lowest that has the tensor");
   AddRole(command, options.role, "By default the tensor itself, not its gradient");
+}
+
+void AddCompareFlags(CLI::App& command, CompareOptions& options) {
+  command.add_option("run_a", options.runs[0], "A run's name, or a logdir for its latest run")
+      ->transform(ExpandHome)
+      ->required();
+  command.add_option("run_b", options.runs[1], "Another")->transform(ExpandHome)->required();
+  AddStore(command, options.store);
+  command
+      .add_option("--tolerance", options.tolerance,
+                  "Pass over differences up to this share of a tensor's size")
+      ->check(IsShare());
+  AddChoice(command, "--format", options.json, {{"text", false}, {"json", true}}, "How to print");
 }
 
 void AddDeleteFlags(CLI::App& command, DeleteOptions& options) {
@@ -322,6 +343,8 @@ int Run(std::vector<std::string> arguments, Terminal terminal) {
   add("diagnose", "Say whether a run went wrong, where and why; exits with 1 if it did",
       AddDiagnoseFlags, PrintDiagnosis);
   add("show", "Print one tensor's history, inputs, consumers and source", AddShowFlags, ShowTensor);
+  add("compare", "Say where two runs first differ; exits with 1 if they do", AddCompareFlags,
+      PrintComparison);
   add("debug", "Pause and step a running server's TensorFlow trainers, and see their values",
       AddDebugCommands, Debug);
   add("import",

@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 
 #include "kernels/status_macros.h"
-#include "service/cli/runs.h"
 #include "service/cli/stores.h"
 #include "service/diagnosis/report/json.h"
 #include "service/diagnosis/report/terminal.h"
@@ -23,9 +22,9 @@ absl::StatusOr<bool> HasSettledFailure(store::Reader& reader, store::AttemptSpan
 }
 
 absl::StatusOr<diagnosis::Diagnosis> Diagnose(const DiagnoseOptions& options, Terminal terminal) {
-  HP_ASSIGN_OR_RETURN(const auto reader, OpenRun(options.store, options.run, terminal));
-  HP_ASSIGN_OR_RETURN(const std::vector<store::StoredAttempt> attempts,
-                      AttemptsOfRun(*reader, options.run));
+  HP_ASSIGN_OR_RETURN(const OpenedRun run,
+                      OpenRun(options.store, options.run, terminal, options.attempt));
+  const auto& [reader, attempts] = run;
   HP_ASSIGN_OR_RETURN(diagnosis::Diagnosis diagnosis,
                       diagnosis::Diagnose(*reader, attempts, options.step));
   if (options.only_settled && !diagnosis.has_surely_diverged()) {

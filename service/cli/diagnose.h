@@ -16,6 +16,7 @@ struct DiagnoseOptions {
 
   store::Location store;
   std::string run;  // Empty for the latest.
+  std::optional<int64_t> attempt;
   std::optional<int64_t> step;
   Format format = Format::kText;
   // For a trainer that judges itself: no verdict but a failure that later steps cannot undo.

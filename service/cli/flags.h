@@ -97,6 +97,16 @@ inline CLI::Validator AtLeast(int64_t least) {
           ""};
 }
 
+inline CLI::Validator IsShare() {
+  return {[](const std::string& text) {
+            double value = 0;
+            const bool valid =
+                CLI::detail::lexical_cast(Trim(text), value) && value >= 0 && value < 1;
+            return valid ? "" : text + " is not a share from 0 to below 1, such as 0.05";
+          },
+          ""};
+}
+
 inline CLI::Validator IsPort() { return CLI::Range(0, 65535).description(""); }
 
 }  // namespace healthpill::cli

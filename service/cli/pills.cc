@@ -7,10 +7,11 @@
 #include <vector>
 
 #include "kernels/status_macros.h"
+#include "service/cli/columns.h"
 #include "service/cli/csv.h"
 #include "service/cli/runs.h"
-#include "service/cli/shards.h"
 #include "service/cli/stores.h"
+#include "service/diagnosis/job_steps.h"
 #include "service/model/json.h"
 #include "service/text/text.h"
 
@@ -49,34 +50,50 @@ void PrintStep(Format format, const Attempt& attempt, const Step& step,
   }
 }
 
-struct Printed {
-  bool any = false;
-  int64_t rejects = 0;
-};
-
-absl::Status PrintStore(store::Reader& reader, std::vector<store::StoredAttempt> attempts,
-                        const PillsOptions& options, Terminal terminal, Printed& printed) {
-  const auto print = [&](const Attempt& attempt, const Step& step,
-                         const std::vector<Record>& records) {
-    PrintStep(options.format, attempt, step, records, terminal);
-    printed.any = true;
-  };
-  std::erase_if(attempts, [&](const Attempt& attempt) {
-    return options.rank && attempt.rank != options.rank;
-  });
-  if (options.merge_shards) {
-    HP_ASSIGN_OR_RETURN(const int64_t incomplete,
-                        ForEachMergedStep(reader, attempts, options.filter, print));
-    if (incomplete > 0) {
-      fmt::print(terminal.notes, "{} left unmerged, since other ranks' are missing.\n",
-                 Counted(incomplete, "shard"));
+// Goes by step and then by rank. Returns how many shards were left as they are.
+absl::StatusOr<int64_t> VisitMerged(store::Reader& reader, store::AttemptSpan of_run,
+                                    const store::RecordFilter& filter,
+                                    const store::Reader::StepVisitor& visit) {
+  HP_ASSIGN_OR_RETURN(const auto ranks,
+                      diagnosis::Timeline::OfRanks(reader, of_run, filter.numbers()));
+  HP_ASSIGN_OR_RETURN(const auto numbers, diagnosis::StepNumbers(reader, ranks, filter));
+  HP_ASSIGN_OR_RETURN(store::TensorIds tensors, reader.MatchingTensors(of_run[0].run, filter));
+  diagnosis::JobSteps steps(reader, ranks, numbers, std::move(tensors));
+  int64_t left = 0;
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    HP_ASSIGN_OR_RETURN(diagnosis::JobStep step, steps.Next());
+    left += diagnosis::MergeShards(step);
+    for (diagnosis::RankStep& rank : step) {
+      // A bad tensor's pill takes its finite shards too.
+      std::erase_if(rank.records, [&](const Record& record) {
+        return filter.only_bad && !HasNonFinite(record.summary);
+      });
+      if (!rank.records.empty()) visit(*rank.attempt, rank.step, rank.records);
     }
-  } else {
-    HP_RETURN_IF_ERROR(reader.ForEachStep(attempts, options.filter, print));
   }
-  HP_ASSIGN_OR_RETURN(const int64_t rejects, reader.CountRejects(attempts));
-  printed.rejects += rejects;
-  return absl::OkStatus();
+  return left;
+}
+
+// Returns how many messages got no record.
+absl::StatusOr<int64_t> VisitStore(store::Reader& reader,
+                                   std::vector<store::StoredAttempt> attempts,
+                                   const PillsOptions& options, Terminal terminal,
+                                   const store::Reader::StepVisitor& visit) {
+  std::erase_if(attempts, [&](const Attempt& attempt) {
+    return attempt.rank != options.rank.value_or(attempt.rank) ||
+           attempt.number != options.attempt.value_or(attempt.number);
+  });
+  if (!options.merge_shards) {
+    HP_RETURN_IF_ERROR(reader.ForEachStep(attempts, options.filter, visit));
+    return reader.CountRejects(attempts);
+  }
+  for (const store::AttemptSpan of_run : store::SplitByRun(attempts)) {
+    HP_ASSIGN_OR_RETURN(const int64_t left, VisitMerged(reader, of_run, options.filter, visit));
+    if (left == 0) continue;
+    fmt::print(terminal.notes, "{} left unmerged, since other ranks' are missing.\n",
+               Counted(left, "shard"));
+  }
+  return reader.CountRejects(attempts);
 }
 
 }  // namespace
@@ -90,22 +107,34 @@ absl::Status PrintPills(const PillsOptions& options, Terminal terminal) {
   } else {
     HP_ASSIGN_OR_RETURN(readers.emplace_back(), store::OpenReaderOfRun(location, options.run));
   }
-  Printed printed;
+  ColumnWriter columns(terminal.out);
+  bool has_printed = false;
+  const auto print = [&](const Attempt& attempt, const Step& step,
+                         const std::vector<Record>& records) {
+    has_printed = true;
+    options.format == Format::kColumns
+        ? columns.Write(attempt, step, records)
+        : PrintStep(options.format, attempt, step, records, terminal);
+  };
+  int64_t rejects = 0;
   for (const auto& reader : readers) {
     HP_ASSIGN_OR_RETURN(
         std::vector<store::StoredAttempt> attempts,
         options.run.empty() ? reader->Attempts() : AttemptsOfRun(*reader, options.run));
     if (options.format == Format::kCsv && reader == readers[0]) terminal.out << CsvHeader() << '\n';
-    HP_RETURN_IF_ERROR(PrintStore(*reader, std::move(attempts), options, terminal, printed));
+    HP_ASSIGN_OR_RETURN(const int64_t of_store,
+                        VisitStore(*reader, std::move(attempts), options, terminal, print));
+    rejects += of_store;
   }
+  if (options.format == Format::kColumns) columns.Finish();
 
-  if (printed.any && options.format == Format::kTable) terminal.out << kBarLegend << '\n';
-  if (!printed.any) {
+  if (has_printed && options.format == Format::kTable) terminal.out << kBarLegend << '\n';
+  if (!has_printed && options.format != Format::kColumns) {
     terminal.notes << "No record matches. `healthpill runs` lists the runs and their steps.\n";
   }
-  if (printed.rejects > 0) {
+  if (rejects > 0) {
     fmt::print(terminal.notes, "{} got no record. `healthpill runs` says why.\n",
-               Counted(printed.rejects, "message"));
+               Counted(rejects, "message"));
   }
   return absl::OkStatus();
 }

@@ -12,10 +12,11 @@
 namespace healthpill::cli {
 
 struct PillsOptions {
-  enum class Format { kTable, kJsonl, kCsv };
+  enum class Format { kTable, kJsonl, kCsv, kColumns };
 
   store::Location store;
   std::string run;  // Empty for all.
+  std::optional<int64_t> attempt;
   std::optional<int64_t> rank;
   store::RecordFilter filter;
   bool merge_shards = false;

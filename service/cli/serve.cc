@@ -126,7 +126,8 @@ absl::Status Serve(const server::ServeOptions& options, Terminal terminal) {
 }
 
 absl::Status View(const server::SiteOptions& options, Terminal terminal) {
-  HP_RETURN_IF_ERROR(OpenRun(options.store, "", terminal).status());
+  HP_ASSIGN_OR_RETURN(const store::Location indexed, Indexed(options.store, "", terminal));
+  HP_RETURN_IF_ERROR(store::OpenReaders(indexed).status());
   StopSignals stop;
   HP_ASSIGN_OR_RETURN(server::Site site, server::Site::Plan(options));
   HP_RETURN_IF_ERROR(site.ChooseToken(std::nullopt));

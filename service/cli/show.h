@@ -15,11 +15,12 @@ struct ShowOptions {
   store::Location store;
   std::string tensor;
   std::string run;  // Empty for the latest.
+  std::optional<int64_t> attempt;
   std::optional<int64_t> rank;
   std::optional<Role> role;  // Nothing for the lowest that has the tensor.
 };
 
-// One tensor's place in the graph, its source line and its history, in a rank's latest attempt.
+// One tensor's place in the graph, its source line and its history on one rank.
 absl::Status ShowTensor(const ShowOptions& options, Terminal terminal);
 
 }  // namespace healthpill::cli

@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "kernels/status_macros.h"
+#include "service/cli/runs.h"
+#include "service/diagnosis/attempts.h"
 #include "service/ingest/files/index.h"
 #include "service/text/text.h"
 
@@ -24,10 +26,14 @@ absl::StatusOr<store::Location> Indexed(store::Location location, const std::str
   return location;
 }
 
-absl::StatusOr<std::unique_ptr<store::Reader>> OpenRun(const store::Location& location,
-                                                       const std::string& run, Terminal terminal) {
+absl::StatusOr<OpenedRun> OpenRun(const store::Location& location, const std::string& run,
+                                  Terminal terminal, std::optional<int64_t> attempt) {
   HP_ASSIGN_OR_RETURN(const store::Location indexed, Indexed(location, run, terminal));
-  return store::OpenReaderOfRun(indexed, run);
+  OpenedRun opened;
+  HP_ASSIGN_OR_RETURN(opened.reader, store::OpenReaderOfRun(indexed, run));
+  HP_ASSIGN_OR_RETURN(opened.attempts, AttemptsOfRun(*opened.reader, run));
+  HP_ASSIGN_OR_RETURN(opened.attempts, diagnosis::AsOfAttempt(std::move(opened.attempts), attempt));
+  return opened;
 }
 
 std::string StoreFlag(const store::Location& location) {

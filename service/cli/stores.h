@@ -2,7 +2,9 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "service/cli/terminal.h"
@@ -15,9 +17,15 @@ namespace healthpill::cli {
 absl::StatusOr<store::Location> Indexed(store::Location location, const std::string& run,
                                         Terminal terminal);
 
-// Then opens the store that has the run, or else the one that was written to last.
-absl::StatusOr<std::unique_ptr<store::Reader>> OpenRun(const store::Location& location,
-                                                       const std::string& run, Terminal terminal);
+struct OpenedRun {
+  std::unique_ptr<store::Reader> reader;
+  std::vector<store::StoredAttempt> attempts;  // At least one.
+};
+
+// Then opens the run, or if `run` is empty the one that was written to last, as it stood in
+// `attempt`.
+absl::StatusOr<OpenedRun> OpenRun(const store::Location& location, const std::string& run,
+                                  Terminal terminal, std::optional<int64_t> attempt = std::nullopt);
 
 // As the user would give it to another command.
 std::string StoreFlag(const store::Location& location);

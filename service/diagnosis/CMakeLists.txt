@@ -1,11 +1,11 @@
-add_library(healthpill_diagnosis STATIC attempts.cc diagnosis.cc spare_steps.cc tensor.cc)
+add_library(healthpill_diagnosis STATIC)
 # Each folder is a translation unit of its own, so that an edit rebuilds only that.
-foreach(folder report rules trace)
+foreach(folder . compare report rules trace)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  string(MAKE_C_IDENTIFIER ${folder} group)
   target_sources(healthpill_diagnosis PRIVATE ${sources})
-  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
 endforeach()
-set_source_files_properties(attempts.cc diagnosis.cc spare_steps.cc tensor.cc PROPERTIES UNITY_GROUP top)
 set_target_properties(healthpill_diagnosis PROPERTIES UNITY_BUILD_MODE GROUP)
 target_link_libraries(healthpill_diagnosis
   PUBLIC healthpill_store healthpill_text PRIVATE nlohmann_json::nlohmann_json)

@@ -1,6 +1,11 @@
 #include "service/diagnosis/attempts.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <map>
+#include <ranges>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -53,6 +58,40 @@ std::vector<store::StoredAttempt> LatestAttempts(store::AttemptSpan attempts) {
     return attempt.number < newest->number && attempt.last_write_us < newest->first_write_us;
   });
   return latest;
+}
+
+absl::StatusOr<std::vector<store::StoredAttempt>> AsOfAttempt(
+    std::vector<store::StoredAttempt> attempts, std::optional<int64_t> number) {
+  if (!number || attempts.empty()) return attempts;
+  std::set<int64_t> ranks;
+  for (const Attempt& attempt : attempts) {
+    if (attempt.number == number) ranks.insert(attempt.rank);
+  }
+  if (ranks.empty()) {
+    return absl::NotFoundError(
+        fmt::format("run {:?} has no attempt {}; its latest is {}", attempts[0].run, *number,
+                    std::ranges::max_element(attempts, {}, &Attempt::number)->number));
+  }
+  std::erase_if(attempts, [&](const Attempt& attempt) {
+    return attempt.number > number || !ranks.contains(attempt.rank);
+  });
+  return attempts;
+}
+
+absl::StatusOr<std::vector<store::StoredAttempt>> AsOfStep(
+    store::Reader& reader, std::vector<store::StoredAttempt> attempts, int64_t step) {
+  HP_ASSIGN_OR_RETURN(const auto steps, reader.StepsOfEach(attempts, {step, step}));
+  std::map<int64_t, int64_t> numbers;  // By rank.
+  for (size_t i = 0; i < attempts.size(); ++i) {
+    if (!steps[i].empty()) numbers[attempts[i].rank] = attempts[i].number;
+  }
+  if (numbers.empty()) return attempts;
+  // A rank that died before the step belongs to the same launch as those that have it.
+  const int64_t usual = std::ranges::max(numbers | std::views::values);
+  std::erase_if(attempts, [&](const Attempt& attempt) {
+    return attempt.number > numbers.try_emplace(attempt.rank, usual).first->second;
+  });
+  return attempts;
 }
 
 const store::StoredAttempt& LastWritten(store::AttemptSpan attempts) {

@@ -14,6 +14,15 @@ namespace healthpill::diagnosis {
 // reader's order.
 std::vector<store::StoredAttempt> LatestAttempts(store::AttemptSpan attempts);
 
+// The run as it stood in an attempt: the ranks that had one of this number, without their later
+// ones. With no number, all of them.
+absl::StatusOr<std::vector<store::StoredAttempt>> AsOfAttempt(
+    std::vector<store::StoredAttempt> attempts, std::optional<int64_t> number);
+
+// Without the attempts that came after each rank's latest with this step.
+absl::StatusOr<std::vector<store::StoredAttempt>> AsOfStep(
+    store::Reader& reader, std::vector<store::StoredAttempt> attempts, int64_t step);
+
 // The attempt that was written to last. There must be at least one.
 const store::StoredAttempt& LastWritten(store::AttemptSpan attempts);
 

@@ -113,8 +113,8 @@ absl::Status DescribeFailure(store::Reader& reader, const std::vector<Suspect>& 
   for (const Suspect& suspect : suspects) {
     if (suspect.record == suspect.rank->failure->origins[0]) {
       HP_ASSIGN_OR_RETURN(diagnosis.spread.emplace_back(), FindSpread(reader, *suspect.rank));
-      for (const Attempt* alike : std::span(suspect.rank->attempts).subspan(1)) {
-        diagnosis.spread.push_back({alike->rank, suspect.snapshot().step().number});
+      for (const Peer& peer : suspect.rank->peers) {
+        diagnosis.spread.push_back({peer.attempt->rank, suspect.snapshot().step().number});
       }
     }
     if (&suspect != &first && IsIndependent(suspect, first) &&
@@ -125,7 +125,8 @@ absl::Status DescribeFailure(store::Reader& reader, const std::vector<Suspect>& 
   return absl::OkStatus();
 }
 
-// The rank's last step, or the one that was asked for.
+// The rank's last step, or the one that was asked for. Of a peer that stopped elsewhere, the last
+// tensors are not read.
 absl::Status NoteUnfinished(Rank& rank, std::optional<int64_t> step, Diagnosis& diagnosis) {
   Detector& detector = rank.detector;
   const std::vector<store::StoredStep>& steps = detector.steps();
@@ -135,12 +136,19 @@ absl::Status NoteUnfinished(Rank& rank, std::optional<int64_t> step, Diagnosis& 
   // A first step often has a few tensors more.
   const int64_t before =
       index < 2 ? 0 : std::min(steps[index - 1].records, steps[index - 2].records);
-  if (auto unfinished = FindUnfinished(now, detector.attempt().rank, before)) {
+  std::optional<UnfinishedStep> unfinished = FindUnfinished(now, rank.attempt->rank, before);
+  if (unfinished) {
     HP_ASSIGN_OR_RETURN(const TrainerFacts trainer, detector.LoadTrainerFacts());
     if (trainer.halted_steps.contains(unfinished->step)) return absl::OkStatus();
     if (detector.failure()) unfinished->turned_bad.clear();
-    for (const Attempt* attempt : rank.attempts) {
-      diagnosis.unfinished.emplace_back(*unfinished).rank = attempt->rank;
+    diagnosis.unfinished.push_back(*unfinished);
+  }
+  for (const auto& [attempt, last] : rank.peers) {
+    if (!last || last->number != step.value_or(last->number) || last->skipped) continue;
+    if (last->number == steps[index].number && last->records == steps[index].records) {
+      if (unfinished) diagnosis.unfinished.emplace_back(*unfinished).rank = attempt->rank;
+    } else if (last->records < steps[detector.IndexOf(last->number)].records) {
+      diagnosis.unfinished.push_back({attempt->rank, last->number, last->ended});
     }
   }
   return absl::OkStatus();
@@ -228,21 +236,65 @@ std::vector<store::StoredStep> TrainingSteps(std::vector<store::StoredStep> step
   return steps;
 }
 
+std::span<const Segment> PastOf(std::span<const Timeline> timelines, int64_t rank) {
+  const auto timeline = std::ranges::lower_bound(timelines, rank, {}, &Timeline::rank);
+  return timeline != timelines.end() ? timeline->past() : std::span<const Segment>();
+}
+
+// Counts in what earlier attempts did before the latest ones went on from them.
+absl::Status NotePast(store::Reader& reader, std::span<const Timeline> timelines,
+                      store::AttemptSpan latest, Diagnosis& diagnosis) {
+  std::map<std::pair<int64_t, int64_t>, std::vector<store::StoredAttempt>> by_steps;
+  for (const Attempt& attempt : latest) {
+    for (const auto& [earlier, steps] : PastOf(timelines, attempt.rank)) {
+      by_steps[{steps.first, steps.last}].push_back(earlier);
+    }
+  }
+  std::map<int64_t, int64_t> steps_by_rank;
+  int64_t most_steps = 0;
+  for (const auto& [steps, attempts] : by_steps) {
+    HP_ASSIGN_OR_RETURN(const auto digests, reader.Digests(attempts, {steps.first, steps.second},
+                                                           store::Reader::kOnePart));
+    for (size_t i = 0; i < attempts.size(); ++i) {
+      if (digests[i].empty()) continue;
+      most_steps = std::max(most_steps, steps_by_rank[attempts[i].rank] += digests[i][0].steps);
+      diagnosis.records += digests[i][0].records;
+    }
+  }
+  diagnosis.steps += most_steps;
+  const std::span<const Segment> past = PastOf(timelines, latest[0].rank);
+  for (const Segment& segment : past) {
+    const Segment& next = *std::next(&segment);
+    diagnosis.restarts.push_back({next.attempt.number, next.steps.first});
+  }
+  return absl::OkStatus();
+}
+
 // Warnings and divergence stop short of a non-finite value, after which everything is broken.
 absl::Status NoteFindings(store::Reader& reader, const std::deque<Rank>& ranks,
-                          std::optional<int64_t> only, Diagnosis& diagnosis) {
+                          std::span<const Timeline> timelines, std::optional<int64_t> only,
+                          Diagnosis& diagnosis) {
   std::deque<std::vector<store::StoredStep>> trainings;
   std::vector<RankSteps> to_warn_of;
   for (const Rank& rank : ranks) {
-    auto& training = trainings.emplace_back(TrainingSteps(rank.detector.steps()));
-    const int64_t last_iteration = training.empty() ? 0 : training.back().iteration;
-    std::erase_if(training, [&](const Step& step) {
-      return (diagnosis.origin && step.iteration >= diagnosis.origin->step.iteration) ||
-             (only && step.number > *only);
-    });
-    if (training.empty()) continue;
-    for (const auto* attempt : rank.attempts)
-      to_warn_of.push_back({attempt, training, last_iteration});
+    const std::span<const store::StoredStep> training =
+        trainings.emplace_back(TrainingSteps(rank.detector.steps()));
+    const auto is_reported = [&](const Step& step) {
+      return (!diagnosis.origin || step.iteration < diagnosis.origin->step.iteration) &&
+             step.number <= only.value_or(step.number);
+    };
+    const auto add = [&](const store::StoredAttempt* attempt, int64_t last_number) {
+      const std::span own(training.begin(),
+                          std::ranges::upper_bound(training, last_number, {}, &Step::number));
+      const std::span reported(own.begin(), std::ranges::partition_point(own, is_reported));
+      if (reported.empty()) return;
+      to_warn_of.push_back(
+          {attempt, reported, own.back().iteration, PastOf(timelines, attempt->rank)});
+    };
+    add(rank.attempt, INT64_MAX);
+    for (const auto& [attempt, last] : rank.peers) {
+      if (last) add(attempt, last->number);
+    }
   }
   std::ranges::sort(to_warn_of, {}, [](const RankSteps& rank) { return rank.attempt->rank; });
   HP_ASSIGN_OR_RETURN(diagnosis.warnings,
@@ -291,22 +343,30 @@ absl::StatusOr<Diagnosis> DiagnoseLatest(store::Reader& reader,
   }
 
   if (diagnosis.why_no_pills.empty()) diagnosis.verdict = Verdict::kHealthy;
+  std::vector<Timeline> timelines;
+  if (attempts.size() > latest.size() && !step) {
+    HP_ASSIGN_OR_RETURN(timelines, Timeline::OfRanks(reader, attempts));
+    HP_RETURN_IF_ERROR(NotePast(reader, timelines, latest, diagnosis));
+  }
   HP_ASSIGN_OR_RETURN(const std::vector<Suspect> suspects, FindSuspects(reader, ranks));
   if (!suspects.empty()) {
     HP_RETURN_IF_ERROR(DescribeFailure(reader, suspects, diagnosis));
     HP_RETURN_IF_ERROR(NoteMissingRanks(reader, latest, diagnosis));
   }
-  HP_RETURN_IF_ERROR(NoteFindings(reader, ranks, step, diagnosis));
+  HP_RETURN_IF_ERROR(NoteFindings(reader, ranks, timelines, step, diagnosis));
   return diagnosis;
 }
 
 }  // namespace
 
 absl::StatusOr<Diagnosis> Diagnose(store::Reader& reader,
-                                   const std::vector<store::StoredAttempt>& attempts,
+                                   std::vector<store::StoredAttempt> attempts,
                                    std::optional<int64_t> step) {
   const auto scope = reader.Consistently();
   if (attempts.empty()) return Diagnosis();
+  if (step) {
+    HP_ASSIGN_OR_RETURN(attempts, AsOfStep(reader, std::move(attempts), *step));
+  }
   HP_ASSIGN_OR_RETURN(Diagnosis diagnosis, DiagnoseLatest(reader, attempts, step));
   HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> others,
                       OverlappingAttempts(reader, attempts));

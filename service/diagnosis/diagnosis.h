@@ -35,6 +35,12 @@ struct FailedAttempt {
   Record origin;
 };
 
+// An attempt that went on from an earlier one's steps.
+struct Restart {
+  int64_t attempt = 0;
+  int64_t step = 0;
+};
+
 struct Diagnosis {
   Verdict verdict = Verdict::kNoData;
   std::string run;
@@ -49,6 +55,7 @@ struct Diagnosis {
   Gap gap;
   int64_t thinned_steps = 0;
   Attendance attendance;
+  std::vector<Restart> restarts;  // Of the lowest rank.
 
   std::optional<Origin> origin;          // For kNonFinite and kDiverged.
   std::optional<DivergedLoss> diverged;  // For kDiverged.
@@ -76,9 +83,10 @@ struct Diagnosis {
 };
 
 // Judges the latest attempt of each rank, and any other job that ran beside them. `attempts` are
-// all those of one run. With a `step`, the verdict is on that step alone.
+// all those of one run. With a `step`, the verdict is on that step alone, in the latest attempt
+// that has it.
 absl::StatusOr<Diagnosis> Diagnose(store::Reader& reader,
-                                   const std::vector<store::StoredAttempt>& attempts,
+                                   std::vector<store::StoredAttempt> attempts,
                                    std::optional<int64_t> step = std::nullopt);
 
 }  // namespace healthpill::diagnosis

@@ -18,8 +18,7 @@ std::optional<Role> OwnRole(const store::Tensors& tensors, const std::string& na
   return role;
 }
 
-absl::StatusOr<std::vector<Record>> LoadHistory(store::Reader& reader,
-                                                const store::StoredAttempt& attempt,
+absl::StatusOr<std::vector<Record>> LoadHistory(store::Reader& reader, const Timeline& timeline,
                                                 const std::string& name, Role role,
                                                 store::Interval steps) {
   std::vector<Record> history;
@@ -27,8 +26,8 @@ absl::StatusOr<std::vector<Record>> LoadHistory(store::Reader& reader,
     history.push_back(records[0]);
     for (const Record& record : records) KeepWorse(history.back(), record);
   };
-  HP_RETURN_IF_ERROR(reader.ForEachStep(
-      {&attempt, 1}, {.tensor = NamePattern::Exactly(name), .role = role, .steps = steps}, add));
+  HP_RETURN_IF_ERROR(timeline.ForEachStep(
+      reader, {.tensor = NamePattern::Exactly(name), .role = role, .steps = steps}, add));
   return history;
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "service/diagnosis/timeline.h"
 #include "service/diagnosis/trace/origin.h"
 #include "service/store/reader.h"
 
@@ -15,8 +16,7 @@ namespace healthpill::diagnosis {
 std::optional<Role> OwnRole(const store::Tensors& tensors, const std::string& name);
 
 // The worst record of each step.
-absl::StatusOr<std::vector<Record>> LoadHistory(store::Reader& reader,
-                                                const store::StoredAttempt& attempt,
+absl::StatusOr<std::vector<Record>> LoadHistory(store::Reader& reader, const Timeline& timeline,
                                                 const std::string& name, Role role,
                                                 store::Interval steps = {});
 

@@ -225,7 +225,7 @@ struct Finding {
 struct Fact {
   // The subject is a sentence about what the trainer cannot see.
   static constexpr std::string_view kBlindSpot = "blind_spot";
-  // The rules began to check records at this step, with no memory of earlier ones.
+  // The rules began to check records at this step, and do not end earlier findings.
   static constexpr std::string_view kCheckedFrom = "checked_from";
   // See cause.h.
   static constexpr std::string_view kCause = "cause";

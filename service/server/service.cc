@@ -80,7 +80,7 @@ absl::Status Service::OpenStore() {
     monitor_.Notice(items);
   };
   HP_ASSIGN_OR_RETURN(
-      writer_, store::Writer::Open(location, {.before_commit = diagnosis::CheckRules(),
+      writer_, store::Writer::Open(location, {.before_commit = diagnosis::CheckRules(location),
                                               .after_commit = after_commit,
                                               .after_sending = [this] { monitor_.Wake(); }}));
   if (options_.max_store_bytes > 0) {

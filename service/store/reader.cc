@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kRecordsInAQuery = 1 << 15;
 constexpr size_t kStepsInAQuery = 1 << 12;
+constexpr int64_t kStepsListedAtOnce = 1 << 17;
 
 template <class T>
 absl::StatusOr<std::vector<T>> OnlyList(Reader::Lists<T> lists) {
@@ -18,22 +19,44 @@ absl::StatusOr<std::vector<T>> OnlyList(Reader::Lists<T> lists) {
   return std::move(lists->front());
 }
 
+std::vector<AttemptSpan> SplitBy(AttemptSpan attempts, auto field) {
+  std::vector<AttemptSpan> groups;
+  while (!attempts.empty()) {
+    const auto end = std::ranges::find_if(
+        attempts, [&](const Attempt& attempt) { return attempt.*field != attempts[0].*field; });
+    groups.emplace_back(attempts.begin(), end);
+    attempts = {end, attempts.end()};
+  }
+  return groups;
+}
+
 }  // namespace
 
 std::vector<AttemptSpan> SplitByRun(AttemptSpan attempts) {
-  std::vector<AttemptSpan> runs;
-  while (!attempts.empty()) {
-    const auto end = std::ranges::find_if(
-        attempts, [&](const Attempt& attempt) { return attempt.run != attempts[0].run; });
-    runs.emplace_back(attempts.begin(), end);
-    attempts = {end, attempts.end()};
-  }
-  return runs;
+  return SplitBy(attempts, &Attempt::run);
 }
+std::vector<AttemptSpan> SplitByRank(AttemptSpan of_run) { return SplitBy(of_run, &Attempt::rank); }
 
 absl::StatusOr<std::vector<StoredStep>> Reader::Steps(const StoredAttempt& attempt,
                                                       Interval numbers) {
   return OnlyList(StepsOfEach({&attempt, 1}, numbers));
+}
+
+absl::StatusOr<std::vector<AttemptSpan>> Reader::SplitBySteps(AttemptSpan attempts,
+                                                              Interval numbers) {
+  if (attempts.size() == 1 || numbers.first == numbers.last) return std::vector{attempts};
+  HP_ASSIGN_OR_RETURN(const auto digests, Digests(attempts, numbers, kOnePart));
+  std::vector<AttemptSpan> groups;
+  size_t first = 0;
+  int64_t steps = 0;
+  for (size_t i = 0; i < attempts.size(); ++i) {
+    steps += digests[i].empty() ? 0 : digests[i][0].steps;
+    if (steps < kStepsListedAtOnce && i + 1 < attempts.size()) continue;
+    groups.push_back(attempts.subspan(first, i + 1 - first));
+    first = i + 1;
+    steps = 0;
+  }
+  return groups;
 }
 
 absl::StatusOr<int64_t> Reader::CountRecords(AttemptSpan attempts, Interval steps) {
@@ -65,10 +88,10 @@ absl::Status Reader::ForEachStep(AttemptSpan attempts, const RecordFilter& filte
                                  const StepVisitor& visit) {
   for (const AttemptSpan of_run : SplitByRun(attempts)) {
     HP_ASSIGN_OR_RETURN(const TensorIds tensors, MatchingTensors(of_run[0].run, filter));
-    // All the steps of all ranks could be more than memory holds.
-    const size_t together = filter.step ? of_run.size() : 1;
-    for (size_t i = 0; i < of_run.size(); i += together) {
-      HP_RETURN_IF_ERROR(VisitSteps(of_run.subspan(i, together), filter, tensors, visit));
+    HP_ASSIGN_OR_RETURN(const std::vector<AttemptSpan> groups,
+                        SplitBySteps(of_run, filter.numbers()));
+    for (const AttemptSpan group : groups) {
+      HP_RETURN_IF_ERROR(VisitSteps(group, filter, tensors, visit));
     }
   }
   return absl::OkStatus();
@@ -89,9 +112,7 @@ absl::StatusOr<TensorIds> Reader::MatchingTensors(const std::string& run,
 
 absl::Status Reader::VisitSteps(AttemptSpan attempts, const RecordFilter& filter,
                                 const TensorIds& tensors, const StepVisitor& visit) {
-  HP_ASSIGN_OR_RETURN(
-      const auto steps,
-      StepsOfEach(attempts, filter.step ? Interval{*filter.step, *filter.step} : filter.steps));
+  HP_ASSIGN_OR_RETURN(const auto steps, StepsOfEach(attempts, filter.numbers()));
   std::vector<StepKey> keys;
   std::vector<const StoredStep*> asked;
   int64_t expected = 0;

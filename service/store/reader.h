@@ -1,6 +1,7 @@
 // The reading side of a store, whether or not a server is writing to it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <limits>
@@ -22,7 +23,14 @@ namespace healthpill::store {
 struct Interval {
   int64_t first = std::numeric_limits<int64_t>::min();
   int64_t last = std::numeric_limits<int64_t>::max();
+
+  bool empty() const { return first > last; }
+  bool contains(int64_t number) const { return first <= number && number <= last; }
 };
+
+inline Interval Intersection(Interval a, Interval b) {
+  return {std::max(a.first, b.first), std::min(a.last, b.last)};
+}
 
 struct StoredAttempt : Attempt {
   int64_t id = 0;
@@ -38,6 +46,7 @@ using AttemptSpan = std::span<const StoredAttempt>;
 
 // The attempts must be in a reader's order.
 std::vector<AttemptSpan> SplitByRun(AttemptSpan attempts);
+std::vector<AttemptSpan> SplitByRank(AttemptSpan of_run);
 
 struct StoredStep : Step, StepCounts {};
 
@@ -93,6 +102,8 @@ struct Digest {
 // The steps of one attempt that differ in nothing but their numbers and iterations.
 struct StepGroup {
   StoredStep step;  // The first of the steps.
+  int64_t count = 0;
+  int64_t last_number = 0;
   int64_t last_iteration = 0;
   uint64_t checksum = 0;  // The sum of a hash of each one's number and iteration.
 };
@@ -103,6 +114,8 @@ struct RecordFilter {
   bool only_bad = false;
   std::optional<Role> role;
   Interval steps;  // Unless there is a `step`.
+
+  Interval numbers() const { return step ? Interval{*step, *step} : steps; }
 };
 
 // For one thread at a time. No lock is held between calls or during a callback, so a reader that
@@ -133,6 +146,9 @@ class Reader {
   virtual Lists<StoredStep> StepsOfEach(AttemptSpan attempts, Interval numbers) = 0;
   absl::StatusOr<std::vector<StoredStep>> Steps(const StoredAttempt& attempt,
                                                 Interval numbers = {});
+
+  // Cuts the attempts into groups, each with few enough of these steps to be listed at once.
+  absl::StatusOr<std::vector<AttemptSpan>> SplitBySteps(AttemptSpan attempts, Interval numbers);
 
   // In any order.
   virtual Lists<StepGroup> GroupSteps(AttemptSpan attempts) = 0;
@@ -170,6 +186,7 @@ class Reader {
 
   // The tensors live as long as the reader.
   virtual absl::StatusOr<const Tensors*> TensorsOf(const std::string& run) = 0;
+  absl::StatusOr<TensorIds> MatchingTensors(const std::string& run, const RecordFilter& filter);
 
   // Graphs from the number `first` on, sorted by number, with their nodes sorted by name.
   virtual absl::StatusOr<std::vector<Graph>> Graphs(const StoredAttempt& attempt,
@@ -189,7 +206,6 @@ class Reader {
   virtual void BeginView() {}
   virtual void EndView() {}
 
-  absl::StatusOr<TensorIds> MatchingTensors(const std::string& run, const RecordFilter& filter);
   absl::Status VisitSteps(AttemptSpan attempts, const RecordFilter& filter,
                           const TensorIds& tensors, const StepVisitor& visit);
 };

@@ -1,5 +1,7 @@
 #include "service/web/diagnoses.h"
 
+#include <algorithm>
+
 #include "kernels/status_macros.h"
 
 namespace healthpill::web {
@@ -10,7 +12,8 @@ absl::StatusOr<std::shared_ptr<const diagnosis::Diagnosis>> Diagnoses::Of(
   uint64_t writes = 0;
   for (const store::StoredAttempt& attempt : attempts) writes += attempt.last_write_us;
   const std::scoped_lock lock(mutex_);
-  Kept& kept = kept_[attempts[0].run];
+  Kept& kept =
+      kept_[{attempts[0].run, std::ranges::max_element(attempts, {}, &Attempt::number)->number}];
   const Clock::time_point start = Clock::now();
   if (!kept.diagnosis || (kept.writes != writes && start >= kept.good_until)) {
     HP_ASSIGN_OR_RETURN(diagnosis::Diagnosis fresh, diagnosis::Diagnose(reader, attempts));

@@ -17,7 +17,7 @@ namespace healthpill::web {
 // Thread-safe.
 class Diagnoses {
  public:
-  // `attempts` are all those of one run.
+  // `attempts` are those of one run, up to some number.
   absl::StatusOr<std::shared_ptr<const diagnosis::Diagnosis>> Of(
       store::Reader& reader, const std::vector<store::StoredAttempt>& attempts);
 
@@ -31,7 +31,8 @@ class Diagnoses {
   };
 
   std::mutex mutex_;
-  std::map<std::string, Kept> kept_;  // Guarded by mutex_. By run.
+  // By run and latest attempt.
+  std::map<std::pair<std::string, int64_t>, Kept> kept_;  // Guarded by mutex_.
 };
 
 }  // namespace healthpill::web

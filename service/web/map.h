@@ -3,12 +3,11 @@
 
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "service/diagnosis/diagnosis.h"
-#include "service/store/reader.h"
+#include "service/web/measure.h"
+#include "service/web/subject.h"
 
 namespace healthpill::web {
 
@@ -19,7 +18,7 @@ struct Column {
 };
 
 struct Cell {
-  std::optional<double> magnitude;
+  std::optional<double> value;
   Kinds harmful = 0;
   Kinds expected = 0;
 };
@@ -29,27 +28,14 @@ struct Map {
   std::vector<std::vector<Cell>> rows;
 };
 
-struct Span {
-  store::Interval steps;
-  size_t columns;  // At most. Steps that were not stored take no room.
-};
-
-// The ids of a rank's tensors, in the order of execution.
-absl::StatusOr<std::vector<int64_t>> TensorsInOrder(store::Reader& reader,
-                                                    const store::StoredAttempt& attempt,
-                                                    std::span<const store::StoredStep> steps,
-                                                    const diagnosis::Diagnosis& diagnosis);
-
 // Each row stands for the tensors with some ids. It reads a bounded number of records. Whether a
 // column is harmful is exact; within it, the steps whose count of bad records changed are read
 // first.
-absl::StatusOr<Map> MapTensors(store::Reader& reader, const store::StoredAttempt& attempt,
-                               const diagnosis::Diagnosis& diagnosis, const Span& span,
-                               const std::vector<std::vector<int64_t>>& rows);
+absl::StatusOr<Map> MapTensors(const Subject& subject,
+                               const std::vector<std::vector<int64_t>>& rows, Measure measure);
 
-// A row for each attempt, from the counts of its steps alone. Its columns take equal ranges of step
+// A row for each rank, from the counts of its steps alone. Its columns take equal ranges of step
 // numbers.
-absl::StatusOr<Map> MapRanks(store::Reader& reader, store::AttemptSpan attempts,
-                             const diagnosis::Diagnosis& diagnosis, const Span& span);
+absl::StatusOr<Map> MapRanks(const Subject& subject);
 
 }  // namespace healthpill::web

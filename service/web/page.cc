@@ -3,15 +3,18 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "absl/strings/str_split.h"
 #include "kernels/status_macros.h"
 #include "service/diagnosis/report/json.h"
 #include "service/diagnosis/tensor.h"
-#include "service/web/diagnoses.h"
+#include "service/web/curves.h"
 #include "service/web/files.h"
+#include "service/web/listing.h"
 #include "service/web/map.h"
 
 namespace healthpill::web {
@@ -21,60 +24,11 @@ using http::Request;
 using http::Response;
 using Attempts = std::vector<store::StoredAttempt>;
 
-constexpr int64_t kDefaultColumns = 200;
-constexpr int64_t kMostColumns = 2000;
 constexpr size_t kMostCells = 1 << 20;
 constexpr size_t kMostIds = 1 << 18;
 constexpr size_t kMostNeighbours = 64;
 constexpr size_t kMostSightings = 64;
 constexpr int64_t kLinesAround = 6;
-
-// What a request is about.
-struct Subject {
-  store::Reader& reader;
-  Attempts ranks;  // The run's latest attempts.
-  store::StoredAttempt rank;
-  std::shared_ptr<const diagnosis::Diagnosis> diagnosis;
-  Span span;
-};
-
-absl::StatusOr<Subject> SubjectOf(const Request& request, store::Reader& reader,
-                                  Diagnoses& diagnoses) {
-  const std::optional<std::string> asked = request.Text("run");
-  HP_ASSIGN_OR_RETURN(Attempts attempts, reader.AttemptsOf(asked));
-  if (attempts.empty()) {
-    return absl::NotFoundError(asked ? fmt::format("there is no run {:?}", *asked)
-                                     : "no trainer has sent anything yet");
-  }
-  const std::string run = diagnosis::LastWritten(attempts).run;
-  std::erase_if(attempts, [&](const Attempt& attempt) { return attempt.run != run; });
-  Subject subject{reader, diagnosis::LatestAttempts(attempts)};
-  HP_ASSIGN_OR_RETURN(subject.diagnosis, diagnoses.Of(reader, attempts));
-
-  HP_ASSIGN_OR_RETURN(const std::optional<int64_t> rank, request.Integer("rank"));
-  const std::optional<diagnosis::Origin>& origin = subject.diagnosis->origin;
-  const auto chosen = std::ranges::find(
-      subject.ranks, rank.value_or(origin ? origin->attempt.rank : -1), &Attempt::rank);
-  if (chosen == subject.ranks.end() && rank)
-    return absl::NotFoundError(fmt::format("there is no rank {}", *rank));
-  subject.rank = chosen != subject.ranks.end() ? *chosen : subject.ranks[0];
-  // Of jobs that overlap, the one that failed need not be the latest.
-  for (const store::StoredAttempt& attempt : attempts) {
-    if (origin && attempt.id == origin->attempt.id && attempt.rank == subject.rank.rank &&
-        attempt.number < subject.rank.number &&
-        attempt.last_write_us > subject.rank.first_write_us) {
-      subject.rank = attempt;
-    }
-  }
-
-  HP_ASSIGN_OR_RETURN(const std::optional<int64_t> first, request.Integer("first"));
-  HP_ASSIGN_OR_RETURN(const std::optional<int64_t> last, request.Integer("last"));
-  HP_ASSIGN_OR_RETURN(const std::optional<int64_t> columns, request.Integer("columns"));
-  store::Interval& steps = subject.span.steps;
-  steps = {first.value_or(steps.first), last.value_or(steps.last)};
-  subject.span.columns = std::clamp<int64_t>(columns.value_or(kDefaultColumns), 1, kMostColumns);
-  return subject;
-}
 
 absl::StatusOr<Response> Overview(const store::Location& location, const Entrance& entrance) {
   HP_ASSIGN_OR_RETURN(const auto readers, store::OpenReaders(location));
@@ -88,9 +42,15 @@ absl::StatusOr<Response> Overview(const store::Location& location, const Entranc
     const int64_t time = diagnosis::LastWritten(of_run).last_write_us;
     Json ranks = Json::array();
     for (const Attempt& attempt : diagnosis::LatestAttempts(of_run)) ranks.push_back(attempt.rank);
+    std::set<int64_t> numbers;
+    for (const Attempt& attempt : of_run) numbers.insert(attempt.number);
+    const bool can_pause =
+        entrance.address && !std::ranges::all_of(of_run, &Attempt::filters_itself);
     by_time.emplace(time, Json{{"name", of_run[0].run},
                                {"last_write", static_cast<double>(time) / 1e6},
-                               {"ranks", ranks}});
+                               {"ranks", ranks},
+                               {"attempts", numbers},
+                               {"can_pause", can_pause}});
   }
   Json runs = Json::array();
   for (auto& [time, run] : by_time) runs.push_back(std::move(run));
@@ -107,10 +67,9 @@ absl::StatusOr<Json> Diagnosis(const Request&, const Subject& subject) {
 
 absl::StatusOr<Json> Tensors(const Request&, const Subject& subject) {
   HP_ASSIGN_OR_RETURN(const std::vector<store::StoredStep> steps,
-                      subject.reader.Steps(subject.rank));
-  HP_ASSIGN_OR_RETURN(const std::vector<int64_t> ids,
-                      TensorsInOrder(subject.reader, subject.rank, steps, *subject.diagnosis));
-  HP_ASSIGN_OR_RETURN(const store::Tensors* known, subject.reader.TensorsOf(subject.rank.run));
+                      subject.timeline.Steps(subject.reader));
+  HP_ASSIGN_OR_RETURN(const std::vector<int64_t> ids, TensorsInOrder(subject, steps));
+  HP_ASSIGN_OR_RETURN(const store::Tensors* known, subject.reader.TensorsOf(subject.rank().run));
   Json tensors = Json::array();
   for (const int64_t id : ids) {
     if (!known->contains(id)) continue;  // Its run is being deleted.
@@ -121,10 +80,42 @@ absl::StatusOr<Json> Tensors(const Request&, const Subject& subject) {
                        {"dtype", tensor.dtype ? Json(Name(*tensor.dtype)) : Json()},
                        {"device", tensor.device}});
   }
-  return Json{{"rank", subject.rank.rank},
+  Json segments = Json::array();
+  for (const auto& [attempt, numbers] : subject.timeline.segments()) {
+    segments.push_back(
+        {{"attempt", attempt.number}, {"first", numbers.first}, {"last", numbers.last}});
+  }
+  return Json{{"rank", subject.rank().rank},
               {"first", steps.empty() ? Json() : Json(steps.front().number)},
               {"last", steps.empty() ? Json() : Json(steps.back().number)},
+              {"segments", std::move(segments)},
               {"tensors", std::move(tensors)}};
+}
+
+absl::StatusOr<Json> Movers(const Request&, const Subject& subject) {
+  HP_ASSIGN_OR_RETURN(const FirstMovers found, FindFirstMovers(subject));
+  Json movers = Json::array();
+  for (const diagnosis::Mover& mover : found.movers.list) {
+    movers.push_back({{"name", mover.first.tensor},
+                      {"role", Name(mover.first.role)},
+                      {"step", mover.first.step}});
+  }
+  return Json{{"step", found.step ? Json(*found.step) : Json()}, {"movers", std::move(movers)}};
+}
+
+absl::StatusOr<Json> Curves(const Request&, const Subject& subject) {
+  constexpr std::array kKinds = {"loss", "gradient_norm", "learning_rate", "scalar"};
+  HP_ASSIGN_OR_RETURN(const std::vector<Curve> curves, LoadCurves(subject));
+  Json list = Json::array();
+  for (const Curve& curve : curves) {
+    Json points = Json::array();
+    for (const auto& [step, value] : curve.points) points.push_back({step, value});
+    list.push_back({{"kind", kKinds.at(static_cast<size_t>(curve.kind))},
+                    {"name", curve.name},
+                    {"role", Name(curve.role)},
+                    {"points", std::move(points)}});
+  }
+  return Json{{"curves", std::move(list)}};
 }
 
 Json MapJson(const Map& map) {
@@ -141,7 +132,7 @@ Json MapJson(const Map& map) {
     Json harmful = Json::array();
     Json expected = Json::array();
     for (const Cell& cell : cells) {
-      magnitude.push_back(cell.magnitude ? Json(*cell.magnitude) : Json());
+      magnitude.push_back(cell.value ? Json(*cell.value) : Json());
       harmful.push_back(cell.harmful);
       expected.push_back(cell.expected);
     }
@@ -165,23 +156,24 @@ absl::StatusOr<Json> TensorMap(const Request& request, const Subject& subject) {
     return absl::InvalidArgumentError(
         fmt::format("a map may have up to {} cells and {} ids", kMostCells, kMostIds));
   }
-  HP_ASSIGN_OR_RETURN(const Map map, MapTensors(subject.reader, subject.rank, *subject.diagnosis,
-                                                subject.span, rows));
+  HP_ASSIGN_OR_RETURN(const Measure measure,
+                      ParseMeasure(request.Text("measure").value_or("magnitude")));
+  HP_ASSIGN_OR_RETURN(const Map map, MapTensors(subject, rows, measure));
   return MapJson(map);
 }
 
 absl::StatusOr<Json> RankMap(const Request&, const Subject& subject) {
-  HP_ASSIGN_OR_RETURN(const Map map,
-                      MapRanks(subject.reader, subject.ranks, *subject.diagnosis, subject.span));
+  HP_ASSIGN_OR_RETURN(const Map map, MapRanks(subject));
   Json json = MapJson(map);
-  for (size_t i = 0; i < subject.ranks.size(); ++i) json["rows"][i]["rank"] = subject.ranks[i].rank;
+  const std::vector<store::AttemptSpan> ranks = store::SplitByRank(subject.attempts);
+  for (size_t i = 0; i < ranks.size(); ++i) json["rows"][i]["rank"] = ranks[i][0].rank;
   return json;
 }
 
 absl::StatusOr<Json> Excerpt(const Subject& subject, const std::optional<SourceLine>& source) {
   if (!source) return Json();
   HP_ASSIGN_OR_RETURN(const std::optional<std::string> text,
-                      subject.reader.Source(subject.rank, source->file));
+                      subject.reader.Source(subject.rank(), source->file));
   const std::vector<std::string> all = absl::StrSplit(text.value_or(""), '\n');
   const int64_t line = std::clamp<int64_t>(source->line, 1, std::ssize(all));
   const int64_t first = std::max<int64_t>(1, line - kLinesAround);
@@ -203,7 +195,7 @@ Json Neighbour(const store::Tensors& tensors, const std::string& name, const std
 absl::StatusOr<Json> PlaceJson(const Subject& subject, const store::Tensors& tensors,
                                const std::string& name) {
   HP_ASSIGN_OR_RETURN(const diagnosis::Place place,
-                      diagnosis::FindPlace(subject.reader, subject.rank, name));
+                      diagnosis::FindPlace(subject.reader, subject.rank(), name));
   const Node producer = place.producer.value_or(Node());
   Json json = {{"op", place.producer ? Json(producer.op) : Json()},
                {"through", producer.through},
@@ -224,7 +216,7 @@ absl::StatusOr<Json> PlaceJson(const Subject& subject, const store::Tensors& ten
 
 absl::StatusOr<Json> Tensor(const Request& request, const Subject& subject) {
   const std::string name = request.Text("name").value_or("");
-  HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, subject.reader.TensorsOf(subject.rank.run));
+  HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, subject.reader.TensorsOf(subject.rank().run));
   const std::optional<Role> own_role = diagnosis::OwnRole(*tensors, name);
   if (!own_role) return absl::NotFoundError(fmt::format("there is no tensor {:?}", name));
   const Role role = ParseRole(request.Text("role").value_or("")).value_or(*own_role);
@@ -232,12 +224,13 @@ absl::StatusOr<Json> Tensor(const Request& request, const Subject& subject) {
 
   HP_ASSIGN_OR_RETURN(
       const std::vector<Record> history,
-      diagnosis::LoadHistory(subject.reader, subject.rank, name, role, subject.span.steps));
+      diagnosis::LoadHistory(subject.reader, subject.timeline, name, role, subject.span.steps));
   const std::optional<DType> dtype = history.empty() ? std::nullopt : history.back().dtype;
   json["largest"] = dtype && IsFloating(*dtype) ? Json(LargestFinite(*dtype)) : Json();
   json["history"] = Json::array();
   for (const Record& record : diagnosis::Condense(history, subject.span.columns)) {
-    json["history"].push_back(ToJson(subject.rank, {record.step, record.step}, record));
+    json["history"].push_back(
+        ToJson(*subject.timeline.KeyOf(record.step).attempt, {record.step, record.step}, record));
   }
 
   json["at"] = Json::array();
@@ -246,12 +239,12 @@ absl::StatusOr<Json> Tensor(const Request& request, const Subject& subject) {
   const store::RecordFilter filter{.step = step ? *step : history.back().step,
                                    .tensor = NamePattern::Exactly(name),
                                    .role = role};
-  HP_RETURN_IF_ERROR(subject.reader.ForEachStep(
-      {&subject.rank, 1}, filter,
-      [&](const Attempt&, const Step& own, const std::vector<Record>& records) {
+  HP_RETURN_IF_ERROR(subject.timeline.ForEachStep(
+      subject.reader, filter,
+      [&](const Attempt& attempt, const Step& own, const std::vector<Record>& records) {
         for (const Record& record :
              std::span(records).first(std::min(kMostSightings, records.size()))) {
-          json["at"].push_back(ToJson(subject.rank, own, record));
+          json["at"].push_back(ToJson(attempt, own, record));
         }
       }));
   return json;
@@ -292,6 +285,8 @@ void AddPageRoutes(const store::Location& location, const Entrance& entrance,
   };
   add("GET", "diagnosis", Diagnosis);
   add("GET", "tensors", Tensors);
+  add("GET", "movers", Movers);
+  add("GET", "curves", Curves);
   add("POST", "map", TensorMap);
   add("GET", "ranks", RankMap);
   add("GET", "tensor", Tensor);

@@ -48,6 +48,8 @@ std::vector<Mover> MoversToShow(const DivergedLoss& loss) {
   for (const Mover& mover : loss.movers.list) {
     const bool is_loss = mover.first.tensor == loss.finding.tensor;
     const auto is_same = [&](const Mover& each) { return each.first.tensor == mover.first.tensor; };
+    // Where a slow rise begins, the loss is no higher than its noise.
+    if (is_loss && mover.after <= mover.before && !shown.empty()) break;
     if ((is_loss || shown.size() < kMostListed) && std::ranges::none_of(shown, is_same))
       shown.push_back(mover);
     if (is_loss) break;
@@ -55,30 +57,24 @@ std::vector<Mover> MoversToShow(const DivergedLoss& loss) {
   return shown;
 }
 
-std::vector<Section> DivergenceSections(const Origin& origin, const DivergedLoss& loss) {
-  std::vector<Section> sections;
-  const auto add = [&](const char* id, const char* label, Lines lines) {
-    if (!lines.empty() && !lines[0][0].text.empty())
-      sections.push_back({id, label, std::move(lines)});
-  };
+void AddDivergence(const Origin& origin, const DivergedLoss& loss, Report& report) {
   const Warning& finding = loss.finding;
-  sections.push_back({"origin", "Origin", {FirstMoverLine(origin, loss)}});
-  add("why", "Why", {{origin.why}});
-  add("remedy", "Remedy", {{origin.remedy}});
-  if (origin.source) add("source", "Source", SourceLines(*origin.source));
-  add("loss", "Loss",
-      {{fmt::format("from step {}, ", finding.first_step),
-        Linked({.step = finding.first_step, .tensor = finding.tensor, .role = finding.role},
-               finding.rank),
-        " " + finding.evidence + ", and has not come back"}});
-  add("run_up", "Run-up", MoverLines(loss));
-  add("learning_rate", "Rate", LearningRateLines(loss.movers.learning_rate));
+  report.Add("origin", "Origin", {FirstMoverLine(origin, loss)});
+  if (!origin.why.empty()) report.Add("why", "Why", {{origin.why}});
+  if (!origin.remedy.empty()) report.Add("remedy", "Remedy", {{origin.remedy}});
+  if (origin.source) report.Add("source", "Source", SourceLines(*origin.source));
+  report.Add("loss", "Loss",
+             {{fmt::format("from step {}, ", finding.first_step),
+               Linked({.step = finding.first_step, .tensor = finding.tensor, .role = finding.role},
+                      finding.rank),
+               " " + finding.evidence + ", and has not come back"}});
+  report.Add("run_up", "Run-up", MoverLines(loss));
+  report.Add("learning_rate", "Rate", LearningRateLines(loss.movers.learning_rate));
   if (loss.last_well_step) {
-    add("last_well", "Last well",
-        {{fmt::format("step {}: resume from a checkpoint that was saved before it",
-                      *loss.last_well_step)}});
+    report.Add("last_well", "Last well",
+               {{fmt::format("step {}: resume from a checkpoint that was saved before it",
+                             *loss.last_well_step)}});
   }
-  return sections;
 }
 
 }  // namespace healthpill::diagnosis

@@ -7,7 +7,7 @@
 
 namespace healthpill::diagnosis {
 
-std::vector<Section> DivergenceSections(const Origin& origin, const DivergedLoss& loss);
+void AddDivergence(const Origin& origin, const DivergedLoss& loss, Report& report);
 
 // The first few, each name only once, and none that moved after the loss.
 std::vector<Mover> MoversToShow(const DivergedLoss& loss);

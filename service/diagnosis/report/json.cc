@@ -3,6 +3,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "service/diagnosis/report/comparison.h"
 #include "service/diagnosis/report/diverged.h"
 #include "service/diagnosis/report/report.h"
 
@@ -163,12 +164,45 @@ Json ToJson(const Diagnosis& diagnosis) {
                 {"step", failed.origin.step},
                 {"tensor", failed.origin.tensor}};
       });
+  json["restarts"] = List(diagnosis.restarts, [](const Restart& restart) -> Json {
+    return {{"attempt", restart.attempt}, {"step", restart.step}};
+  });
   json["is_running"] = diagnosis.attendance.is_running;
   json["stopped"] = List(diagnosis.attendance.stopped, [](const StoppedRank& stopped) -> Json {
     return {{"rank", stopped.rank}, {"step", stopped.step ? Json(*stopped.step) : Json()}};
   });
   json["unfinished"] = List(diagnosis.unfinished, UnfinishedJson);
   json["report"] = ReportJson(MakeReport(diagnosis));
+  return json;
+}
+
+Json ToJson(const Comparison& comparison) {
+  Json json = {{"verdict", comparison.first ? "different" : "same"},
+               {"runs", comparison.runs},
+               {"tolerance", comparison.tolerance},
+               {"first", nullptr}};
+  if (const std::optional<FirstDifference>& first = comparison.first) {
+    json["first"] = Mention(first->sides[0].record);
+    json["first"]["rank"] = first->sides[0].attempt.rank;
+    json["difference"] = JsonNumber(first->size);
+    json["source"] = SourceJson(first->source);
+    for (const auto& [attempt, step, record] : first->sides)
+      json["pills"].push_back(ToJson(attempt, step, record));
+    json["growth"] = List(comparison.drifts, [](const Drift& drift) -> Json {
+      return {{"tensor", drift.tensor.tensor},
+              {"role", Name(drift.tensor.role)},
+              {"steps", {drift.first_step, drift.last_step}},
+              {"differences",
+               Json::array({JsonNumber(drift.first_size), JsonNumber(drift.last_size)})}};
+    });
+  }
+  json["compared"] = {{"steps", comparison.steps}, {"pills", comparison.pills}};
+  for (const auto& [ranks, steps, tensors, pills] : comparison.unmatched) {
+    json["unmatched"].push_back(
+        {{"ranks", ranks}, {"steps", steps}, {"tensors", tensors}, {"pills", pills}});
+  }
+  json["pills_of_other_data"] = comparison.pills_of_other_data;
+  json["report"] = ReportJson(MakeReport(comparison));
   return json;
 }
 

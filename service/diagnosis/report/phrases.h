@@ -5,6 +5,7 @@
 
 #include "service/diagnosis/report/report.h"
 #include "service/model/name_pattern.h"
+#include "service/text/text.h"
 
 namespace healthpill::diagnosis {
 
@@ -33,6 +34,12 @@ inline Line Subject(const Record& record, int64_t rank) {
   if (!IsGradient(record.role) || has_own_name) return name;
   return Line{record.role == Role::kGradient ? "the gradient of " : "the local gradient of "} +
          name;
+}
+
+inline Line PillLine(const Record& record, const char* part, const Line& name) {
+  Phrase columns(SummaryColumns(record.summary, /*colour=*/false));
+  columns.summary = record.summary;
+  return Line{columns, part} + name + Line{" " + TypeAndShape(record)};
 }
 
 }  // namespace healthpill::diagnosis

@@ -86,12 +86,6 @@ Lines WhyLines(const Diagnosis& diagnosis) {
   return lines;
 }
 
-Line PillLine(const Record& record, const char* part, const Line& name) {
-  Phrase columns(SummaryColumns(record.summary, /*colour=*/false));
-  columns.summary = record.summary;
-  return Line{columns, part} + name + Line{" " + TypeAndShape(record)};
-}
-
 Lines PillLines(const Origin& origin) {
   // An op's own tensors are not in the store, so they get no link.
   const auto line = [&](const Record& record, const char* part) {
@@ -178,8 +172,9 @@ Lines UnfinishedLines(const Diagnosis& diagnosis) {
   if (diagnosis.unfinished.empty()) return {};
   const UnfinishedStep& step = diagnosis.unfinished[0];
   Lines lines = {
-      {fmt::format("step {} of rank {} {}. The last tensors that arrived:", step.step, step.rank,
-                   step.ended ? "stopped short" : "is still running, or never finished")}};
+      {fmt::format("step {} of rank {} {}{}", step.step, step.rank,
+                   step.ended ? "stopped short" : "is still running, or never finished",
+                   step.last_records.empty() ? "" : ". The last tensors that arrived:")}};
   for (const Record& record : step.last_records) {
     lines.push_back({"  ", Linked(record, step.rank), " " + TypeAndShape(record)});
   }
@@ -219,6 +214,12 @@ Lines NoteLines(const Diagnosis& diagnosis) {
   Lines lines;
   if (diagnosis.verdict != Verdict::kNonFinite) {  // That has them among its caveats.
     for (const std::string& spot : diagnosis.blind_spots) lines.push_back({spot});
+  }
+  if (const std::vector<Restart>& restarts = diagnosis.restarts; !restarts.empty()) {
+    const std::vector<Restart> latest_first(restarts.rbegin(), restarts.rend());
+    lines.push_back({"resumed at " + Abridged(latest_first, kMostListed, [](const Restart& each) {
+                       return fmt::format("step {} (attempt {})", each.step, each.attempt);
+                     })});
   }
   for (const auto& [attempt, origin] : diagnosis.failed_attempts) {
     lines.push_back({fmt::format("an earlier attempt ({}) of rank {} went wrong at step {}, in {}",
@@ -277,38 +278,35 @@ Lines LossLines(const Drops& drops, const Gap& gap, int64_t thinned_steps) {
 
 Report MakeReport(const Diagnosis& diagnosis) {
   Report report{Headline(diagnosis)};
-  const auto add = [&](const char* id, const char* label, Lines lines) {
-    if (!lines.empty()) report.sections.push_back({id, label, std::move(lines)});
-  };
   if (diagnosis.verdict == Verdict::kNoData)
-    add("possible_causes", "Possible causes", CausesOfNoData(diagnosis));
+    report.Add("possible_causes", "Possible causes", CausesOfNoData(diagnosis));
   if (diagnosis.diverged) {
-    std::ranges::move(DivergenceSections(*diagnosis.origin, *diagnosis.diverged),
-                      std::back_inserter(report.sections));
+    AddDivergence(*diagnosis.origin, *diagnosis.diverged, report);
   } else if (const std::optional<Origin>& origin = diagnosis.origin) {
-    add("origin", origin->blind_spots.empty() ? "Origin" : "First bad", OriginLines(*origin));
-    add("caveats", "Caveats", CaveatLines(*origin));
-    add("why", "Why", WhyLines(diagnosis));
-    if (!origin->remedy.empty()) add("remedy", "Remedy", {{origin->remedy}});
-    if (origin->source) add("source", "Source", SourceLines(*origin->source));
-    if (origin->caller) add("caller", "Called at", SourceLines(*origin->caller));
+    report.Add("origin", origin->blind_spots.empty() ? "Origin" : "First bad",
+               OriginLines(*origin));
+    report.Add("caveats", "Caveats", CaveatLines(*origin));
+    report.Add("why", "Why", WhyLines(diagnosis));
+    if (!origin->remedy.empty()) report.Add("remedy", "Remedy", {{origin->remedy}});
+    if (origin->source) report.Add("source", "Source", SourceLines(*origin->source));
+    if (origin->caller) report.Add("caller", "Called at", SourceLines(*origin->caller));
     if (!origin->through.empty())
-      add("through", "Through", {{Abridged(origin->through, kMostOps, std::identity())}});
-    add("pills", "Pills", PillLines(*origin));
-    add("batch", "Batch", BatchLines(*origin));
-    add("run_up", "Run-up", RunUpLines(diagnosis));
-    add("spread", "Spread", SpreadLines(diagnosis));
-    add("other_origins", "Also", OtherOriginLines(diagnosis));
+      report.Add("through", "Through", {{Abridged(origin->through, kMostOps, std::identity())}});
+    report.Add("pills", "Pills", PillLines(*origin));
+    report.Add("batch", "Batch", BatchLines(*origin));
+    report.Add("run_up", "Run-up", RunUpLines(diagnosis));
+    report.Add("spread", "Spread", SpreadLines(diagnosis));
+    report.Add("other_origins", "Also", OtherOriginLines(diagnosis));
   }
-  add("unfinished", "Unfinished", UnfinishedLines(diagnosis));
+  report.Add("unfinished", "Unfinished", UnfinishedLines(diagnosis));
   Lines warnings;
   for (const Warning& warning : diagnosis.warnings.list) {
     warnings.push_back((warning.cause.empty() ? Line() : Line{"  and so, "}) +
                        WarningLine(warning));
   }
-  add("warnings", "Warnings", std::move(warnings));
-  add("expected", "Expected", ExpectedLines(diagnosis));
-  add("notes", "Notes", NoteLines(diagnosis));
+  report.Add("warnings", "Warnings", std::move(warnings));
+  report.Add("expected", "Expected", ExpectedLines(diagnosis));
+  report.Add("notes", "Notes", NoteLines(diagnosis));
   return report;
 }
 

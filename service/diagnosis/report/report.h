@@ -37,6 +37,11 @@ struct Section {
 struct Report {
   std::string headline;
   std::vector<Section> sections;
+
+  // No lines, no section.
+  void Add(const char* id, const char* label, std::vector<Line> lines) {
+    if (!lines.empty()) sections.push_back({id, label, std::move(lines)});
+  }
 };
 
 Report MakeReport(const Diagnosis& diagnosis);

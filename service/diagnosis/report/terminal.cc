@@ -5,6 +5,18 @@
 #include "service/text/text.h"
 
 namespace healthpill::diagnosis {
+namespace {
+
+std::string LayOut(const Report& report, fmt::terminal_color of_headline, bool colour) {
+  Sections sections(colour);
+  for (const Section& section : report.sections)
+    sections.Add(section.label, ToText(section.lines, colour));
+  const auto style = colour ? fmt::emphasis::bold | fg(of_headline) : fmt::text_style();
+  return fmt::format(style, "{}", Printable(report.headline)) +
+         (report.sections.empty() ? "\n" : "\n\n") + sections.text();
+}
+
+}  // namespace
 
 std::string ToText(const Line& line, bool colour) {
   std::string text;
@@ -23,15 +35,14 @@ std::vector<std::string> ToText(const std::vector<Line>& lines, bool colour) {
 
 std::string ToText(const Diagnosis& diagnosis, bool colour) {
   using enum fmt::terminal_color;
-  const Report report = MakeReport(diagnosis);
-  Sections sections(colour);
-  for (const Section& section : report.sections)
-    sections.Add(section.label, ToText(section.lines, colour));
   const auto if_healthy = diagnosis.warnings.list.empty() ? green : yellow;
-  const auto style =
-      fmt::emphasis::bold | fg(diagnosis.verdict == Verdict::kHealthy ? if_healthy : red);
-  return fmt::format(colour ? style : fmt::text_style(), "{}", Printable(report.headline)) +
-         (report.sections.empty() ? "\n" : "\n\n") + sections.text();
+  return LayOut(MakeReport(diagnosis), diagnosis.verdict == Verdict::kHealthy ? if_healthy : red,
+                colour);
+}
+
+std::string ToText(const Comparison& comparison, bool colour) {
+  using enum fmt::terminal_color;
+  return LayOut(MakeReport(comparison), comparison.first ? red : green, colour);
 }
 
 }  // namespace healthpill::diagnosis

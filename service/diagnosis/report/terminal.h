@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "service/diagnosis/report/comparison.h"
 #include "service/diagnosis/report/report.h"
 
 namespace healthpill::diagnosis {
@@ -11,5 +12,6 @@ namespace healthpill::diagnosis {
 std::string ToText(const Line& line, bool colour = false);
 std::vector<std::string> ToText(const std::vector<Line>& lines, bool colour = false);
 std::string ToText(const Diagnosis& diagnosis, bool colour = false);
+std::string ToText(const Comparison& comparison, bool colour);
 
 }  // namespace healthpill::diagnosis

@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "service/diagnosis/rules/open_findings.h"
+#include "service/diagnosis/rules/past.h"
 #include "service/diagnosis/rules/table.h"
 #include "service/model/loss/divergence.h"
 
@@ -72,6 +73,23 @@ class AttemptChecker {
   }
 
   void Add(const auto& /*of_no_concern*/, std::vector<Entry>& /*found*/) {}
+
+  bool has_begun() const { return first_step_.has_value(); }
+
+  // The past's findings are stored already. Those that still hold are made anew, but for a
+  // divergence.
+  void Recall(const std::vector<Entry>& past, std::vector<Entry>& found) {
+    std::vector<Entry> of_past;
+    for (const Entry& entry : past)
+      std::visit([&](const auto& each) { Add(each, of_past); }, entry);
+    open_ = {};
+    for (Tensor& tensor : tensors_) tensor.open = {};
+    first_step_.reset();
+    records_by_graph_.clear();
+    most_records_ = 0;
+    if (const auto& divergence = divergence_.lasting())
+      found.emplace_back(ToFinding(*divergence, loss_name_));
+  }
 
   bool is_full() const { return tensors_.size() > kMostTensorsChecked; }
 
@@ -245,7 +263,7 @@ class AttemptChecker {
   int64_t most_records_ = 0;
 };
 
-Checker::Checker() = default;
+Checker::Checker(std::optional<store::Location> store) : store_(std::move(store)) {}
 Checker::~Checker() = default;
 
 void Checker::Check(std::vector<Item>& items) {
@@ -257,6 +275,7 @@ void Checker::Check(std::vector<Item>& items) {
   entries_ += std::ssize(items);
   std::vector<Entry> found;
   AttemptChecker* checker = nullptr;
+  Past past(store_);
   for (size_t i = 0, count = items.size(); i < count; ++i) {
     if (const Attempt& attempt = *items[i].attempt;
         i == 0 || &attempt != items[i - 1].attempt.get()) {
@@ -264,6 +283,10 @@ void Checker::Check(std::vector<Item>& items) {
       if (!followed.checker) followed.checker = std::make_unique<AttemptChecker>();
       followed.last_entry = entries_;
       checker = followed.checker.get();
+    }
+    if (const auto* record = std::get_if<Record>(&items[i].entry);
+        record != nullptr && !checker->has_begun()) {
+      checker->Recall(past.Before(*items[i].attempt, record->step), found);
     }
     std::visit([&](const auto& entry) { checker->Add(entry, found); }, items[i].entry);
     for (Entry& entry : found) items.push_back({items[i].attempt, std::move(entry)});
@@ -290,8 +313,8 @@ bool Checker::Resume(const Attempt& attempt, std::string_view memory) {
   return true;
 }
 
-std::function<void(std::vector<Item>&)> CheckRules() {
-  return std::bind_front(&Checker::Check, std::make_shared<Checker>());
+std::function<void(std::vector<Item>&)> CheckRules(std::optional<store::Location> store) {
+  return std::bind_front(&Checker::Check, std::make_shared<Checker>(std::move(store)));
 }
 
 }  // namespace healthpill::diagnosis

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -13,6 +14,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "service/diagnosis/rules/archive.h"
 #include "service/model/record.h"
+#include "service/store/store.h"
 
 namespace healthpill::diagnosis {
 
@@ -21,7 +23,9 @@ class AttemptChecker;
 // Thread-safe.
 class Checker {
  public:
-  Checker();
+  // With the store that the entries go to, the rules of a trainer that resumes are first shown what
+  // it had done before. That is not done with ClickHouse, which may keep the writer waiting.
+  explicit Checker(std::optional<store::Location> store = std::nullopt);
   ~Checker();
 
   // Takes each group of entries in turn, and appends the findings that began, changed or ended in
@@ -43,13 +47,15 @@ class Checker {
 
   using Key = std::tuple<std::string, int64_t, int64_t>;  // Run, rank and number.
 
+  const std::optional<store::Location> store_;
   std::mutex mutex_;
   std::map<Key, Followed> attempts_;  // Guarded by mutex_.
   int64_t entries_ = 0;               // Guarded by mutex_.
 };
 
 // The Check of a new Checker.
-std::function<void(std::vector<Item>&)> CheckRules();
+std::function<void(std::vector<Item>&)> CheckRules(
+    std::optional<store::Location> store = std::nullopt);
 
 // Whether it has a pill, and is not of an evaluation.
 inline bool IsOfTraining(const Record& record) {

@@ -41,9 +41,9 @@ absl::StatusOr<std::vector<RankSteps>> ChooseRanks(store::Reader& reader,
   std::ranges::sort(chosen, {}, last_iteration);
   const int64_t iteration = last_iteration(chosen[ranks.size() / 2]);
   std::vector<store::StepKey> steps;
-  for (const auto& [attempt, training, last] : ranks) {
-    const auto step = std::ranges::lower_bound(training, iteration, {}, &Step::iteration);
-    if (step != training.end()) steps.push_back({attempt, step->number});
+  for (const RankSteps& rank : ranks) {
+    const auto step = std::ranges::lower_bound(rank.training, iteration, {}, &Step::iteration);
+    if (step != rank.training.end()) steps.push_back({rank.attempt, step->number});
   }
 
   HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, reader.TensorsOf(ranks[0].attempt->run));

@@ -17,7 +17,7 @@ struct SilentRank {
     const RankSteps& furthest =
         *std::ranges::max_element(job.ranks, {}, &RankSteps::last_iteration);
     std::vector<Warning> warnings;
-    for (const auto& [attempt, training, last_iteration] : job.ranks) {
+    for (const auto& [attempt, training, last_iteration, past] : job.ranks) {
       if (furthest.last_iteration - last_iteration <
           kStepsUntilSilent * attempt->every * attempt->send_every)
         continue;

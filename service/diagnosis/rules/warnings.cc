@@ -60,6 +60,33 @@ void AddFindings(const RankSteps& rank, std::vector<Finding> findings, std::span
   }
 }
 
+// What was confirmed in the steps that the ranks went on from. What still holds is found again.
+absl::Status AddPastFindings(store::Reader& reader, std::span<const RankSteps> ranks,
+                             std::vector<Warning>& warnings) {
+  std::vector<store::StoredAttempt> attempts;
+  std::vector<store::Interval> steps;
+  for (const Segment& segment :
+       ranks | std::views::transform(&RankSteps::past) | std::views::join) {
+    attempts.push_back(segment.attempt);
+    steps.push_back(segment.steps);
+  }
+  if (attempts.empty()) return absl::OkStatus();
+  HP_ASSIGN_OR_RETURN(auto findings, reader.Findings(attempts, INT64_MAX));
+  for (size_t i = 0; i < attempts.size(); ++i) {
+    for (Finding& finding : findings[i]) {
+      if (!finding.is_confirmed || !steps[i].contains(finding.found_step)) continue;
+      const bool was_cut_short = finding.last_step.value_or(INT64_MAX) > steps[i].last;
+      if (was_cut_short) finding.last_step = steps[i].last;
+      if (finding.kind == Divergence::kKind) {
+        if (was_cut_short) continue;
+        finding.kind = LossSpike::kKind;
+      }
+      warnings.push_back({std::move(finding), attempts[i].rank});
+    }
+  }
+  return absl::OkStatus();
+}
+
 // Adds the first of some warnings, with a count of the other tensors and ranks among them.
 void AddGroup(std::string_view kind, const std::vector<Warning>& alike,
               std::vector<Warning>& report) {
@@ -157,8 +184,16 @@ std::vector<Warning> GroupByCause(std::vector<Warning> warnings) {
 // A spike of the loss is laid to the first tensor that moved with it.
 absl::Status NameFirstMover(store::Reader& reader, const RankSteps& rank, Warning& spike) {
   const bool is_of_loss = !IsGradient(spike.role);
+  const auto segment = std::ranges::find_if(
+      rank.past, [&](const Segment& each) { return each.steps.contains(spike.first_step); });
+  const bool is_past = segment != rank.past.end();
+  std::vector<store::StoredStep> past_steps;
+  if (is_past) {
+    HP_ASSIGN_OR_RETURN(past_steps, reader.Steps(segment->attempt, segment->steps));
+  }
   HP_ASSIGN_OR_RETURN(const Movers movers,
-                      FindMovers(reader, *rank.attempt, rank.training, spike.first_step,
+                      FindMovers(reader, is_past ? segment->attempt : *rank.attempt,
+                                 is_past ? past_steps : rank.training, spike.first_step,
                                  is_of_loss ? spike.tensor : ""));
   spike.role = Role::kActivation;
   const auto first = std::ranges::find_if(movers.list, [&](const Mover& mover) {
@@ -181,6 +216,7 @@ absl::Status NameFirstMover(store::Reader& reader, const RankSteps& rank, Warnin
 }  // namespace
 
 int64_t RankSteps::IterationOf(int64_t step) const {
+  if (!past.empty() && step < training[0].number) return step;
   const auto found = std::ranges::lower_bound(training, step, {}, &Step::number);
   return (found != training.end() ? *found : training.back()).iteration;
 }
@@ -209,6 +245,7 @@ absl::StatusOr<Warnings> FindWarnings(store::Reader& reader, std::span<const Ran
     TakeDivergences(ranks[i], findings[i], facts[i], has_failed, warnings.divergences, stored);
     AddFindings(ranks[i], std::move(findings[i]), facts[i], stored);
   }
+  HP_RETURN_IF_ERROR(AddPastFindings(reader, ranks, stored));
   if (!warnings.divergences.empty()) {
     // What began after the loss rose says nothing of why it did.
     const int64_t rise =

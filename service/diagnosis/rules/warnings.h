@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "service/diagnosis/timeline.h"
 #include "service/store/reader.h"
 
 namespace healthpill::diagnosis {
@@ -22,8 +23,9 @@ struct RankSteps {
   const store::StoredAttempt* attempt;
   std::span<const store::StoredStep> training;  // The training steps to report on: at least one.
   int64_t last_iteration = 0;                   // Of all its training steps.
+  std::span<const Segment> past;                // Of earlier attempts.
 
-  // That of the nearest step, if this one is not among those.
+  // An estimate, if the step is not among those.
   int64_t IterationOf(int64_t step) const;
 };
 

@@ -112,8 +112,9 @@ std::vector<Mover> FindSlowMovers(const Series& series, int64_t step) {
       movers.push_back(std::move(mover));
     }
   }
-  std::ranges::stable_sort(movers, std::greater(),
-                           [](const Mover& each) { return each.after / (each.before + 0.05); });
+  std::ranges::sort(movers, {}, [](const Mover& each) {
+    return std::pair(-each.after / (each.before + 0.05), each.first.order);
+  });
   return movers;
 }
 
@@ -150,6 +151,18 @@ absl::StatusOr<Movers> FindMovers(store::Reader& reader, const store::StoredAtte
       [](const Mover& each) {  // A rate applies to its whole step, wherever it was logged.
         return std::tuple(each.first.step, !IsLearningRate(each.first), each.first.order);
       });
+
+  // A weight or a gradient that moved long before, and took no output with it, did no harm. So it
+  // is with an expert that was idle.
+  const auto is_output = [&](const Mover& each) {
+    return each.first.role == Role::kActivation && each.first.tensor != loss;
+  };
+  if (std::ranges::none_of(movers.list, is_output)) {
+    const int64_t recent = steps[steps.size() - std::min(kStepsOfALevel, steps.size())].step;
+    std::erase_if(movers.list, [&](const Mover& each) {
+      return each.first.step < recent && !IsLearningRate(each.first);
+    });
+  }
 
   // Where the loss itself is the first, a slow rise may have led to it.
   if (!movers.list.empty() && movers.list[0].first.tensor == loss) {

@@ -1,11 +1,11 @@
 #include "service/diagnosis/trace/ranks.h"
 
 #include <algorithm>
-#include <limits>
-#include <unordered_map>
+#include <map>
+#include <ranges>
 
-#include "absl/hash/hash.h"
 #include "kernels/status_macros.h"
+#include "service/diagnosis/trace/signature.h"
 
 namespace healthpill::diagnosis {
 namespace {
@@ -15,7 +15,7 @@ constexpr size_t kRanksAlwaysExamined = 16;
 
 absl::Status Examine(store::Reader& reader, const store::StoredAttempt& attempt,
                      std::optional<int64_t> step, std::deque<Rank>& ranks) {
-  Rank& rank = ranks.emplace_back(Rank{.detector = {reader, attempt}, .attempts = {&attempt}});
+  Rank& rank = ranks.emplace_back(Rank{.attempt = &attempt, .detector = {reader, attempt}});
   HP_RETURN_IF_ERROR(rank.detector.Advance(Detector::Extent::kAllSteps));
   const std::optional<Failure>& first = rank.detector.failure();
   if (step && !(first && first->snapshot.step().number == step)) {
@@ -27,58 +27,91 @@ absl::Status Examine(store::Reader& reader, const store::StoredAttempt& attempt,
   return absl::OkStatus();
 }
 
-// The iteration from which a loss scale collapsed, perhaps over another rank's gradients.
-int64_t StartOfLongSkip(const std::vector<store::StoredStep>& steps) {
-  const auto start =
-      std::search_n(steps.begin(), steps.end(), kMostSkippedInARow + 1, true,
-                    [](const Step& step, bool skipped) { return step.skipped == skipped; });
-  return start != steps.end() ? start->iteration : std::numeric_limits<int64_t>::max();
-}
+// A rank before it is examined, with its groups of steps. The last step is in the last group.
+struct Candidate {
+  Candidate(const store::StoredAttempt& attempt, std::vector<store::StepGroup> its_groups)
+      : peer{&attempt}, groups(std::move(its_groups)) {
+    if (groups.empty()) return;
+    std::ranges::sort(groups, {}, &store::StepGroup::last_number);
+    for (const store::StepGroup& group : groups) steps += group.count;
+    peer.last_step = groups.back().step;
+    peer.last_step->number = groups.back().last_number;
+    peer.last_step->iteration = groups.back().last_iteration;
+  }
 
-// Differences to ignore when grouping equivalent ranks. They depend on a rank's data, and cannot
-// change who is to blame: which steps have masks, which gradients overflow under a loss scaler, and
-// what turns bad after the failure.
-struct IgnoredDifferences {
-  std::set<int64_t> harmless_patterns;
-  int64_t skips_before = std::numeric_limits<int64_t>::min();  // Both are iterations.
-  int64_t all_after = std::numeric_limits<int64_t>::max();
+  // Whole steps differ in their numbers of records only by chance.
+  auto progress() const {
+    const store::StoredStep last = peer.last_step.value_or(store::StoredStep());
+    return std::tuple(peer.last_step.has_value(), last.iteration,
+                      last.skipped ? INT64_MAX : last.records);
+  }
+
+  bool IsPrefixOf(const Detector& detector) const {
+    if (!peer.last_step) return detector.steps().empty();
+    const size_t index = detector.IndexOf(peer.last_step->number);
+    return index < detector.steps().size() && static_cast<int64_t>(index) + 1 == steps &&
+           detector.steps()[index].number == peer.last_step->number;
+  }
+
+  Peer peer;
+  std::vector<store::StepGroup> groups;
+  int64_t steps = 0;
 };
 
-IgnoredDifferences DifferencesToIgnore(const Detector& detector) {
-  IgnoredDifferences ignored{detector.harmless_patterns(), StartOfLongSkip(detector.steps())};
-  if (const std::optional<Failure>& failure = detector.failure()) {
-    const Step& failed = failure->snapshot.step();
-    ignored.skips_before = std::min(ignored.skips_before, failed.iteration);
-    // The next step may be what shows that the damage lasts.
-    const auto next = std::ranges::upper_bound(detector.steps(), failed.number, {}, &Step::number);
-    if (failure->reached && failure->reached->step == failed.number) {
-      ignored.all_after = failed.iteration;
-    } else if (next != detector.steps().end()) {
-      ignored.all_after = next->iteration;
+// A job that is killed leaves each rank's last step cut at another tensor. If such a step began
+// with the same bad tensors as an examined rank's, it is taken for that one; or for a healthy one,
+// if it got no further than the usual ones.
+class CutSteps {
+ public:
+  absl::Status Complete(store::StoredStep& cut, std::deque<Rank>& examined) {
+    for (Rank& rank : examined | std::views::take(kRanksAlwaysExamined)) {
+      const size_t index = rank.detector.IndexOf(cut.number);
+      if (index == rank.detector.steps().size()) continue;
+      const store::StoredStep& whole = rank.detector.steps()[index];
+      if (whole.number != cut.number || whole.bad_records < cut.bad_records) continue;
+      HP_ASSIGN_OR_RETURN(const Prefixes* prefixes, PrefixesOf(rank.detector, index));
+      const auto prefix = prefixes->find(cut.pattern);
+      if (prefix == prefixes->end()) continue;
+      if (prefix->second) {
+        const int64_t iteration = std::exchange(cut, whole).iteration;
+        cut.iteration = iteration;  // The detector counts them in another way.
+      } else {
+        cut.bad_records = 0;
+      }
+      break;
     }
+    return absl::OkStatus();
   }
-  return ignored;
-}
 
-// Equal for equivalent ranks. Groups that differ only in what is ignored add up as if they were
-// one.
-uint64_t RankSignature(const std::vector<store::StepGroup>& groups,
-                       const IgnoredDifferences& ignored) {
-  uint64_t signature = 0;
-  for (const auto& [step, last_iteration, checksum] : groups) {
-    int64_t pattern = step.pattern;
-    if (step.skipped.value_or(false) && last_iteration < ignored.skips_before) {
-      pattern &= store::StepCounts::kBitsWithoutGradients;
+ private:
+  // The patterns on the way to a step's own, and whether each has a tensor that is newly bad.
+  using Prefixes = std::map<int64_t, bool>;
+
+  absl::StatusOr<const Prefixes*> PrefixesOf(Detector& detector, size_t index) {
+    const auto [prefixes, is_new] = by_pattern_.try_emplace(detector.steps()[index].pattern);
+    if (!is_new) return &prefixes->second;
+    HP_ASSIGN_OR_RETURN(const Snapshot step, detector.Load(index));
+    store::StepCounts counts;
+    for (const Record& record : step.records()) {
+      counts.Add(record);
+      prefixes->second[counts.pattern] =
+          !step.newly_bad().empty() && step.newly_bad()[0]->order <= record.order;
     }
-    if (step.iteration > ignored.all_after || ignored.harmless_patterns.contains(step.pattern))
-      pattern = 0;
-    // In a step with an outcome, the number of records only tells which experts or branches ran.
-    const int64_t records = step.skipped ? std::min<int64_t>(step.records, 1) : step.records;
-    signature +=
-        checksum *
-        (absl::HashOf(step.graph, step.ended, step.skipped, step.filtered, records, pattern) | 1);
+    return &prefixes->second;
   }
-  return signature;
+
+  std::map<int64_t, Prefixes> by_pattern_;
+};
+
+absl::StatusOr<std::vector<Candidate>> FurthestFirst(store::Reader& reader,
+                                                     store::AttemptSpan attempts) {
+  HP_ASSIGN_OR_RETURN(auto groups, reader.GroupSteps(attempts));
+  std::vector<Candidate> candidates;
+  candidates.reserve(attempts.size());
+  for (size_t i = 0; i < attempts.size(); ++i)
+    candidates.emplace_back(attempts[i], std::move(groups[i]));
+  std::ranges::stable_sort(candidates, std::greater(), &Candidate::progress);
+  return candidates;
 }
 
 }  // namespace
@@ -93,19 +126,30 @@ absl::StatusOr<std::deque<Rank>> ExamineRanks(store::Reader& reader, store::Atte
     return ranks;
   }
 
-  HP_RETURN_IF_ERROR(Examine(reader, attempts[0], step, ranks));
-  HP_ASSIGN_OR_RETURN(const auto groups, reader.GroupSteps(attempts));
-  const auto ignored = step ? IgnoredDifferences() : DifferencesToIgnore(ranks[0].detector);
-  // Indices into `ranks`, by signature.
-  std::unordered_map<uint64_t, size_t> examined = {{RankSignature(groups[0], ignored), 0}};
-  for (size_t i = 1; i < attempts.size(); ++i) {
-    const auto [equivalent, is_new] =
-        examined.try_emplace(RankSignature(groups[i], ignored), ranks.size());
-    if (is_new) {
-      HP_RETURN_IF_ERROR(Examine(reader, attempts[i], step, ranks));
-    } else {
-      ranks[equivalent->second].attempts.push_back(&attempts[i]);
+  HP_ASSIGN_OR_RETURN(std::vector<Candidate> candidates, FurthestFirst(reader, attempts));
+  HP_RETURN_IF_ERROR(Examine(reader, *candidates[0].peer.attempt, step, ranks));
+  const auto ignored = IgnoredDifferences::Of(ranks[0].detector, step);
+  std::multimap<uint64_t, Rank*> examined = {
+      {RankSignature(candidates[0].groups, ignored), &ranks.front()}};
+  CutSteps cut_steps;
+  for (Candidate& candidate : std::span(candidates).subspan(1)) {
+    if (store::StepGroup* last = candidate.groups.empty() ? nullptr : &candidate.groups.back();
+        last != nullptr && last->count == 1 && !last->step.skipped && !ignored.Cover(last->step)) {
+      HP_RETURN_IF_ERROR(cut_steps.Complete(last->step, ranks));
     }
+    const uint64_t signature = RankSignature(candidate.groups, ignored);
+    const auto [first, end] = examined.equal_range(signature);
+    const auto equivalent = std::find_if(
+        first, end, [&](const auto& each) { return candidate.IsPrefixOf(each.second->detector); });
+    if (equivalent != end) {
+      equivalent->second->peers.push_back(candidate.peer);
+    } else {
+      HP_RETURN_IF_ERROR(Examine(reader, *candidate.peer.attempt, step, ranks));
+      examined.emplace(signature, &ranks.back());
+    }
+  }
+  for (Rank& rank : ranks) {
+    std::ranges::sort(rank.peers, {}, [](const Peer& peer) { return peer.attempt->rank; });
   }
   return ranks;
 }

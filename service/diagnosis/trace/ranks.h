@@ -1,5 +1,5 @@
 // Takes each rank of a job through a Detector. In a large job most ranks are equivalent: the same
-// tensors are bad in the same steps. One of them is then examined for all.
+// tensors are bad in the same steps. The one that got furthest is then examined for all.
 #pragma once
 
 #include <cstdint>
@@ -12,12 +12,18 @@
 
 namespace healthpill::diagnosis {
 
+// A rank that another stands for. Its steps are the first of that one's.
+struct Peer {
+  const store::StoredAttempt* attempt;
+  std::optional<store::StoredStep> last_step;
+};
+
 struct Rank {
+  const store::StoredAttempt* attempt;
   Detector detector;
   std::optional<Failure> judged;  // The failure in the step that was asked for.
   const Failure* failure = nullptr;
-  // The examined attempt, and then the equivalent ones.
-  std::vector<const store::StoredAttempt*> attempts;
+  std::vector<Peer> peers;  // In ascending order.
 };
 
 // The ranks point into `attempts`. With a `step`, a failure is one of that step.

@@ -71,7 +71,7 @@ bool IsGone(const v1::Trainer& trainer, const Cursor& cursor) {
 }
 
 absl::StatusOr<std::unique_ptr<Replayer>> Replayer::Open(const store::Location& location) {
-  std::unique_ptr<Replayer> replayer(new Replayer());
+  std::unique_ptr<Replayer> replayer(new Replayer(location));
   HP_ASSIGN_OR_RETURN(replayer->engine_, Engine::Create({.device = Device::kCpu}));
   const auto check = std::bind_front(&diagnosis::Checker::Check, &replayer->checker_);
   HP_ASSIGN_OR_RETURN(replayer->writer_, store::Writer::Open(location, {.before_commit = check}));

@@ -45,7 +45,7 @@ class Replayer {
   absl::Status Close();
 
  private:
-  Replayer() = default;
+  explicit Replayer(const store::Location& location) : checker_(location) {}
 
   diagnosis::Checker checker_;
   debugger::Debugger debugger_{{}};

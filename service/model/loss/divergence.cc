@@ -93,9 +93,11 @@ DivergenceDetector::Limit DivergenceDetector::FindLimit() const {
     if (other.far < limit.far) limit = other;
   };
   if (well_.size() < kStepsOfABaseline && !habits_.has_erratic_batches()) {
-    tighten({{first_, 0}, std::max(1.0, 8 * first_)});
+    tighten({{first_, 0}, std::max(1.0, 8 * std::max(first_, recent.level))});
   }
-  if (well_.size() >= kFewestStepsOfABaseline) tighten(LimitAbove(recent, 1));
+  // A few steps do not show all of the noise, and a noisy loss wanders.
+  if (well_.size() >= kFewestStepsOfABaseline)
+    tighten(LimitAbove(recent, IsSmooth(recent) ? 1 : 3));
   // The recent baseline follows a slow rise, which this one shows.
   if (best_) tighten(LimitAbove(*best_, 10));
   return limit;
@@ -131,10 +133,16 @@ void DivergenceDetector::NoteWell(double loss) {
   well_.Add(loss);
   ++well_steps_;
   peak_ = std::max(peak_, std::abs(loss));
-  if (well_.size() < kStepsOfABaseline) return;
   const Baseline recent = RecentBaseline();
-  const bool is_smooth = recent.noise <= kSmoothNoise * recent.level;
-  if (is_smooth && (!best_ || recent.level < best_->level)) best_ = recent;
+  if (IsSmooth(recent) && (!best_ || recent.level < best_->level)) best_ = recent;
+}
+
+// A noisy loss that rises looks smooth beside its earlier steps, so the latest count by themselves
+// too.
+bool DivergenceDetector::IsSmooth(Baseline recent) const {
+  return well_.size() >= kStepsOfABaseline &&
+         std::max(recent.noise, Noise(well_.Last(kStepsOfABaseline))) <=
+             kSmoothNoise * recent.level;
 }
 
 void DivergenceDetector::EndExcursion() {

@@ -32,6 +32,8 @@ class DivergenceDetector {
   // Gives a divergence in the step in which it is found, and again if the loss comes back.
   std::optional<Divergence> Note(int64_t step, const StepLoss& loss);
 
+  const std::optional<Divergence>& lasting() const { return divergence_; }
+
   // The step since which the loss has been above its usual range, until a divergence is found.
   std::optional<int64_t> rising_since() const { return divergence_ ? std::nullopt : rising_since_; }
 
@@ -59,6 +61,7 @@ class DivergenceDetector {
   };
 
   Baseline RecentBaseline() const;
+  bool IsSmooth(Baseline recent) const;
   Limit FindLimit() const;
   Limit LimitAbove(Baseline baseline, double factor_without_progress) const;
   void DateTheRise(int64_t step, double loss);

@@ -91,7 +91,7 @@ void LossHabits::Note(const StepLoss& loss) {
   largest_batch_size_ = std::max(largest_batch_size_, size);
   ++steps_;
   // An agent acts from the start, where a generative model is only sampled now and then.
-  constexpr int64_t kEarlySteps = 100;
+  constexpr int64_t kEarlySteps = 200;
   if (size > 0 && ++steps_with_batch_ <= kEarlySteps) early_small_passes_ += loss.small_passes();
 }
 

@@ -92,10 +92,11 @@ class ClickHouseReader final : public Reader {
     return OfAttempts<StepGroup>(
         attempts,
         "min(step), min(iteration), any(global_step), graph, ended, skipped, filtered, records, "
-        "any(bad_records), pattern, max(iteration), sum(sipHash64(step, iteration))",
+        "any(bad_records), pattern, count(), max(step), max(iteration), "
+        "sum(sipHash64(step, iteration))",
         Table::kSteps, "GROUP BY attempt_id, graph, ended, skipped, filtered, records, pattern",
         [](const StoredAttempt&, Rows& row) {
-          return StepGroup{ReadStep(row), row.Int(), row.Unsigned()};
+          return StepGroup{ReadStep(row), row.Int(), row.Int(), row.Int(), row.Unsigned()};
         });
   }
 

@@ -89,6 +89,8 @@ class SqliteReader final : public Reader {
                                           step.records, step.pattern);
         const auto [index, is_new] = indices.try_emplace(key, groups.size());
         StepGroup& group = is_new ? groups.emplace_back(StepGroup{step}) : groups[index->second];
+        ++group.count;
+        group.last_number = step.number;
         group.last_iteration = step.iteration;
         group.checksum += Fingerprint(step.number, step.iteration);
       });

@@ -85,7 +85,29 @@ TEST_F(ManyRanksTest, ARankThatAnotherStandsForStillGetsItsOwnWarnings) {
   }
   EXPECT_THAT(run_.Warnings(), testing::ElementsAre("spike 7 y:0", "silent_rank 22 "));
   EXPECT_EQ(run_.Diagnose().warnings.list.back().others, 1);
-  EXPECT_EQ(RanksExamined(), 2);
+  EXPECT_EQ(RanksExamined(), 1);
+}
+
+TEST_F(ManyRanksTest, RanksThatWereKilledAtDifferentPointsAreEquivalent) {
+  constexpr int kTensors = 12;
+  for (int rank = 0; rank < kRanks; ++rank) {
+    const int end = rank == 5 ? (8 * kTensors) + 3 : (9 * kTensors) - rank;
+    for (int step = 0; step * kTensors < end; ++step) {
+      std::vector<Seen> tensors = {{"mask", {0, -INFINITY}}, {"other_mask", {0, -INFINITY}}};
+      tensors.push_back({"loss", {step == 8 && rank == 5 ? NAN : 1}});
+      while (tensors.size() < kTensors) {
+        tensors.push_back(
+            Weight("w" + std::to_string(tensors.size()), {step == 8 ? NAN : 1.0 * step}));
+      }
+      const bool is_whole = (step + 1) * kTensors <= end;
+      tensors.resize(is_whole ? kTensors : end % kTensors);
+      run_.Step(tensors, rank);
+      if (is_whole) run_.Skip(rank, /*skipped=*/false);
+    }
+  }
+  EXPECT_EQ(run_.Origin(), "5/8 loss:0");
+  EXPECT_EQ(run_.Diagnose().spread.size(), 9);
+  EXPECT_LE(RanksExamined(), 4);
 }
 
 }  // namespace

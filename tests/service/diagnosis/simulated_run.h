@@ -45,6 +45,13 @@ class SimulatedRun {
   // Begins the rank's next attempt. The first begins by itself.
   void Restart(int64_t rank, int64_t every = 1, const std::string& watch = "");
 
+  // Begins the next attempt of rank 0 at this step.
+  void Resume(int64_t step) {
+    Commit();
+    Restart(0);
+    ranks_[0].iteration = step;
+  }
+
   // The rank's next step. Its number is its iteration plus 100 times its rank, and ranks' clocks
   // run backwards.
   void Step(const std::vector<Seen>& tensors, int64_t rank = 0);
@@ -88,7 +95,8 @@ class SimulatedRun {
 
   Sandbox sandbox_;
   std::mutex rules_mutex_;
-  std::function<void(std::vector<Item>&)> rules_ = CheckRules();  // Guarded by rules_mutex_.
+  std::function<void(std::vector<Item>&)> rules_ =
+      CheckRules(sandbox_.location());  // Guarded by rules_mutex_.
   std::function<void(std::span<const Item>)> after_commit_ = [](std::span<const Item>) {};
   std::unique_ptr<store::Writer> writer_ = sandbox_.Writer(
       {.before_commit =

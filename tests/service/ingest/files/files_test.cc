@@ -48,11 +48,12 @@ v1::Batch HalfStep(int half) {
   v1::Tensor& tensor = *step.add_tensors();
   tensor.set_name("t");
   tensor.set_dtype("float32");
+  tensor.add_shape(2);
   tensor.set_role(is_second ? v1::ROLE_GRADIENT : v1::ROLE_ACTIVATION);
   v1::Pill& pill = *tensor.mutable_pill();
   const double value = is_second ? 0 : std::pow(10, number);
-  pill.set_zero(is_second ? 1 : 0);
-  pill.set_positive(is_second ? 0 : 1);
+  pill.set_zero(is_second ? 2 : 0);
+  pill.set_positive(is_second ? 0 : 2);
   pill.set_min(value);
   pill.set_max(value);
   pill.set_mean(value);

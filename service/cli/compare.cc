@@ -1,0 +1,35 @@
+#include "service/cli/compare.h"
+
+#include <nlohmann/json.hpp>
+
+#include "kernels/status_macros.h"
+#include "service/cli/stores.h"
+#include "service/diagnosis/report/json.h"
+#include "service/diagnosis/report/terminal.h"
+
+namespace healthpill::cli {
+namespace {
+
+absl::StatusOr<OpenedRun> OpenRunOrLogdir(const store::Location& store, const std::string& name,
+                                          Terminal terminal) {
+  absl::StatusOr<OpenedRun> run = OpenRun(store, name, terminal);
+  std::error_code error;
+  if (!absl::IsNotFound(run.status()) || !std::filesystem::is_directory(name, error)) return run;
+  return OpenRun({name}, "", terminal);
+}
+
+}  // namespace
+
+absl::StatusOr<int> PrintComparison(const CompareOptions& options, Terminal terminal) {
+  HP_ASSIGN_OR_RETURN(const OpenedRun a, OpenRunOrLogdir(options.store, options.runs[0], terminal));
+  HP_ASSIGN_OR_RETURN(const OpenedRun b, OpenRunOrLogdir(options.store, options.runs[1], terminal));
+  HP_ASSIGN_OR_RETURN(
+      diagnosis::Comparison comparison,
+      diagnosis::Compare({*a.reader, a.attempts}, {*b.reader, b.attempts}, options.tolerance));
+  if (comparison.runs[0] == comparison.runs[1]) comparison.runs = options.runs;
+  terminal.out << (options.json ? Dump(ToJson(comparison)) + '\n'
+                                : ToText(comparison, terminal.colour));
+  return comparison.first ? 1 : 0;
+}
+
+}  // namespace healthpill::cli

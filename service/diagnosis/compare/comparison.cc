@@ -1,0 +1,245 @@
+#include "service/diagnosis/compare/comparison.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <ranges>
+#include <set>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "kernels/status_macros.h"
+#include "service/diagnosis/compare/difference.h"
+#include "service/diagnosis/job_steps.h"
+#include "service/diagnosis/tensor.h"
+#include "service/model/loss/window.h"
+
+namespace healthpill::diagnosis {
+namespace {
+
+constexpr int64_t kStepsOfADrift = 16;
+constexpr size_t kMostDrifts = 5;
+constexpr double kLeastShareOfRole = 0.01;
+
+using TensorKey = std::pair<std::string, Role>;
+using Pair = std::array<const Record*, 2>;
+
+// One run, and what it has.
+struct Side {
+  std::vector<Timeline> ranks;
+  std::vector<int64_t> rank_numbers;
+  std::vector<int64_t> steps;
+  std::set<TensorKey> tensors;
+  absl::flat_hash_set<std::string> sharded;
+
+  static absl::StatusOr<Side> Of(const ComparedRun& run) {
+    Side side;
+    HP_ASSIGN_OR_RETURN(side.ranks, Timeline::OfRanks(run.reader, run.attempts));
+    HP_ASSIGN_OR_RETURN(side.steps, StepNumbers(run.reader, side.ranks));
+    HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, run.reader.TensorsOf(run.attempts[0].run));
+    std::ranges::transform(side.ranks, std::back_inserter(side.rank_numbers), &Timeline::rank);
+    for (const Record& tensor : *tensors | std::views::values) {
+      side.tensors.emplace(tensor.tensor, tensor.role);
+      if (tensor.shard) side.sharded.insert(tensor.tensor);
+    }
+    return side;
+  }
+};
+
+int64_t CountMissing(const auto& these, const auto& from) {
+  return std::ranges::count_if(these, [&](const auto& each) {
+    if constexpr (requires { from.contains(each); }) {
+      return !from.contains(each);
+    } else {
+      return !std::ranges::binary_search(from, each);
+    }
+  });
+}
+
+// A name's nth sighting goes with its nth in the other run. They come in the first run's order.
+std::vector<Pair> PairUp(const std::vector<Record>& a, const std::vector<Record>& b) {
+  std::vector<Pair> pairs;
+  size_t same = 0;
+  for (; same < std::min(a.size(), b.size()) && a[same].role == b[same].role &&
+         a[same].tensor == b[same].tensor;
+       ++same) {
+    pairs.push_back({&a[same], &b[same]});
+  }
+  absl::flat_hash_map<std::pair<std::string_view, Role>, std::vector<const Record*>> waiting;
+  for (const Record& record : std::span(b).subspan(same) | std::views::reverse) {
+    waiting[{record.tensor, record.role}].push_back(&record);
+  }
+  for (const Record& record : std::span(a).subspan(same)) {
+    std::vector<const Record*>& others = waiting[{record.tensor, record.role}];
+    if (others.empty()) continue;
+    pairs.push_back({&record, others.back()});
+    others.pop_back();
+  }
+  return pairs;
+}
+
+// For each role, a small share of its tensors' median RMS. Optimizers' state has no common scale.
+std::array<double, kRoles> LeastScales(const std::vector<Record>& records) {
+  std::array<std::vector<double>, kRoles> sizes;
+  for (const Record& record : records) {
+    const auto* pill = std::get_if<Pill>(&record.summary);
+    if (pill == nullptr || pill->count < 2 || !IsFloating(record.dtype.value_or(DType::kBool)))
+      continue;
+    sizes.at(static_cast<size_t>(record.role)).push_back(Rms(*pill));
+  }
+  std::array<double, kRoles> scales{};
+  for (size_t role = 0; role < kRoles; ++role)
+    scales.at(role) = kLeastShareOfRole * Median(sizes.at(role));
+  return scales;
+}
+
+class Comparer {
+ public:
+  Comparer(const std::array<Side, 2>& sides, Comparison& result) : sides_(sides), result_(result) {}
+
+  bool is_done() const { return steps_after_first_ > kStepsOfADrift; }
+
+  void CompareStep(JobStep a, JobStep b) {
+    MergeShards(a);
+    MergeShards(b);
+    const int64_t pills_before = result_.pills;
+    for (const RankStep& first : a) {
+      const auto second = std::ranges::lower_bound(
+          b, first.attempt->rank, {}, [](const RankStep& each) { return each.attempt->rank; });
+      if (second != b.end() && second->attempt->rank == first.attempt->rank)
+        CompareRank(first, *second);
+    }
+    result_.steps += result_.pills > pills_before ? 1 : 0;
+    steps_after_first_ += result_.first ? 1 : 0;
+  }
+
+  // One for each name. Of a single step, those that differ most.
+  std::vector<Drift> FastestDrifts() const {
+    std::vector<Drift> drifts;
+    for (const Drift& drift : drifts_ | std::views::values) {
+      if (drift.last_size > result_.tolerance && RateOf(drift) > 0) drifts.push_back(drift);
+    }
+    std::ranges::stable_sort(drifts, std::greater(), RateOf);
+    std::set<std::string> names;
+    std::erase_if(drifts, [&](const Drift& each) {
+      return names.size() == kMostDrifts || !names.insert(each.tensor.tensor).second;
+    });
+    return drifts;
+  }
+
+ private:
+  static double RateOf(const Drift& drift) {
+    const auto bounded = [](double size) { return std::min(size, 2.0); };
+    return bounded(drift.last_size) -
+           (drift.first_step == drift.last_step ? 0 : bounded(drift.first_size));
+  }
+
+  void CompareRank(const RankStep& a, const RankStep& b) {
+    const std::vector<Pair> pairs = PairUp(a.records, b.records);
+    result_.unmatched[0].pills += std::ssize(a.records) - std::ssize(pairs);
+    result_.unmatched[1].pills += std::ssize(b.records) - std::ssize(pairs);
+    const auto least_scales = LeastScales(a.records);
+    const bool has_other_data = HasOtherData(pairs);
+    for (const Pair& pair : pairs) {
+      const Record& record = *pair[0];
+      if (has_other_data && !IsSharedByRanks(record)) {
+        ++result_.pills_of_other_data;
+        continue;
+      }
+      ++result_.pills;
+      // TensorFlow's tensors come in pieces of any size.
+      const bool was_summed_differently =
+          record.device != pair[1]->device || !a.attempt->filters_itself ||
+          sides_[0].sharded.contains(record.tensor) || sides_[1].sharded.contains(record.tensor);
+      const bool is_scalar = record.shape && record.shape->empty();
+      const double size =
+          Difference(record, *pair[1],
+                     {result_.tolerance > 0, was_summed_differently,
+                      is_scalar ? 0 : least_scales.at(static_cast<size_t>(record.role))});
+      if (size > result_.tolerance && IsEarliest(record)) {
+        result_.first = {{{{*a.attempt, a.step, record}, {*b.attempt, b.step, *pair[1]}}}, size};
+      }
+      if (result_.first) NoteDrift(record, size);
+    }
+  }
+
+  // Whether a rank of each run has another share of the batch.
+  bool HasOtherData(const std::vector<Pair>& pairs) const {
+    if (sides_[0].ranks.size() == sides_[1].ranks.size()) return false;
+    const auto input =
+        std::ranges::find(pairs, Role::kActivation, [](const Pair& each) { return each[0]->role; });
+    return input != pairs.end() && Difference(*(*input)[0], *(*input)[1],
+                                              {.was_summed_differently = true}) > result_.tolerance;
+  }
+
+  bool IsSharedByRanks(const Record& record) const {
+    return record.role == Role::kGradient
+               ? sides_[0].tensors.contains({record.tensor, Role::kWeight})
+               : record.role != Role::kActivation && record.role != Role::kLocalGradient;
+  }
+
+  // One rank's fault reaches the others later in the step, with the gradients.
+  bool IsEarliest(const Record& record) const {
+    if (!result_.first) return true;
+    const Record& first = result_.first->sides[0].record;
+    return first.step == record.step && record.order < first.order;
+  }
+
+  void NoteDrift(const Record& record, double size) {
+    const Drift fresh{
+        {.tensor = record.tensor, .role = record.role}, record.step, size, record.step, size};
+    Drift& drift = drifts_.try_emplace({record.tensor, record.role}, fresh).first->second;
+    if (std::exchange(drift.last_step, record.step) != record.step) drift.last_size = 0;
+    drift.last_size = std::max(drift.last_size, size);
+    if (drift.first_step == record.step) drift.first_size = drift.last_size;
+  }
+
+  const std::array<Side, 2>& sides_;
+  Comparison& result_;
+  int64_t steps_after_first_ = 0;
+  std::map<TensorKey, Drift> drifts_;
+};
+
+}  // namespace
+
+absl::StatusOr<Comparison> Compare(const ComparedRun& a, const ComparedRun& b, double tolerance) {
+  std::array<Side, 2> sides;
+  HP_ASSIGN_OR_RETURN(sides[0], Side::Of(a));
+  HP_ASSIGN_OR_RETURN(sides[1], Side::Of(b));
+  Comparison result{{a.attempts[0].run, b.attempts[0].run}, tolerance};
+  for (const size_t i : {0, 1}) {
+    const Side& own = sides.at(i);
+    const Side& other = sides.at(1 - i);
+    result.unmatched.at(i) = {CountMissing(own.rank_numbers, other.rank_numbers),
+                              CountMissing(own.steps, other.steps),
+                              CountMissing(own.tensors, other.tensors)};
+  }
+  std::vector<int64_t> common;
+  std::ranges::set_intersection(sides[0].steps, sides[1].steps, std::back_inserter(common));
+
+  JobSteps steps_of_a(a.reader, sides[0].ranks, common);
+  JobSteps steps_of_b(b.reader, sides[1].ranks, common);
+  Comparer comparer(sides, result);
+  for (size_t i = 0; i < common.size() && !comparer.is_done(); ++i) {
+    HP_ASSIGN_OR_RETURN(JobStep first, steps_of_a.Next());
+    HP_ASSIGN_OR_RETURN(JobStep second, steps_of_b.Next());
+    comparer.CompareStep(std::move(first), std::move(second));
+  }
+  if (result.pills == 0) {
+    return absl::FailedPreconditionError(fmt::format("runs {:?} and {:?} have no {} in common",
+                                                     result.runs[0], result.runs[1],
+                                                     common.empty() ? "step" : "tensor"));
+  }
+  if (!result.first) return result;
+  result.drifts = comparer.FastestDrifts();
+  // The second run is usually the one whose code has changed.
+  const ComparedRecord& changed = result.first->sides[1];
+  HP_ASSIGN_OR_RETURN(const Place place,
+                      FindPlace(b.reader, changed.attempt, changed.record.tensor));
+  result.first->source = place.source;
+  return result;
+}
+
+}  // namespace healthpill::diagnosis

@@ -1,0 +1,109 @@
+#include "service/diagnosis/report/comparison.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cmath>
+
+#include "service/diagnosis/report/phrases.h"
+#include "service/text/text.h"
+
+namespace healthpill::diagnosis {
+namespace {
+
+// Sums in float32 differ by up to this when they are taken in another order.
+constexpr double kRoundingOfFloat32 = 1e-4;
+
+std::string ComparisonHeadline(const Comparison& comparison) {
+  const std::string runs = fmt::format("Runs {} and {}", comparison.runs[0], comparison.runs[1]);
+  const double tolerance = comparison.tolerance;
+  if (!comparison.first) {
+    return fmt::format("{} are the same{}, in the {} and {} that both have.", runs,
+                       tolerance > 0 ? " to within " + Number(tolerance) : "",
+                       Counted(comparison.steps, "step"), Counted(comparison.pills, "pill"));
+  }
+  const ComparedRecord& side = comparison.first->sides[0];
+  return fmt::format("{} differ{} from step {}, on rank {}.", runs,
+                     tolerance > 0 ? " by more than " + Number(tolerance) : "", side.step.number,
+                     side.attempt.rank);
+}
+
+std::string HowItDiffers(const FirstDifference& first) {
+  const Record& a = first.sides[0].record;
+  const Record& b = first.sides[1].record;
+  if (std::isfinite(first.size)) return fmt::format(" differs by {:.2g} of its size", first.size);
+  if (a.shape != b.shape) return " differs in its shape";
+  if (NonFiniteCounts(a.summary) != NonFiniteCounts(b.summary))
+    return " differs in its non-finite values";
+  return " differs in its type";
+}
+
+Lines BothPillLines(const Comparison& comparison) {
+  Lines lines = {{SummaryHeader()}};
+  for (const size_t i : {0, 1}) {
+    lines.push_back(PillLine(comparison.first->sides.at(i).record, "  ", {comparison.runs.at(i)}));
+  }
+  return lines;
+}
+
+Lines DriftLines(const Comparison& comparison) {
+  const auto at = [](double size, int64_t step) {
+    return fmt::format("{} at step {}",
+                       std::isfinite(size) ? fmt::format("{:.2g}", size) : "wholly", step);
+  };
+  Lines lines;
+  for (const Drift& drift : comparison.drifts) {
+    const bool has_grown = drift.first_step != drift.last_step;
+    lines.push_back(Subject(drift.tensor, 0) +
+                    Line{": ", has_grown ? at(drift.first_size, drift.first_step) + ", " : "",
+                         at(drift.last_size, drift.last_step)});
+  }
+  return lines;
+}
+
+Lines LeftOutLines(const Comparison& comparison) {
+  Lines lines;
+  for (const size_t i : {0, 1}) {
+    const auto [ranks, steps, tensors, pills] = comparison.unmatched.at(i);
+    std::vector<std::string> counts;
+    for (const auto& [count, noun] :
+         {std::pair(ranks, "rank"), {steps, "step"}, {tensors, "tensor"}}) {
+      if (count > 0) counts.push_back(Counted(count, noun));
+    }
+    if (pills > 0) counts.push_back(Counted(pills, "pill") + " in the compared steps");
+    if (counts.empty()) continue;
+    lines.push_back(
+        {fmt::format("only {} has {}", comparison.runs.at(i), fmt::join(counts, ", "))});
+  }
+  if (comparison.pills_of_other_data > 0) {
+    lines.push_back(
+        {Counted(comparison.pills_of_other_data, "pill") +
+         " of activations and local gradients, as the ranks have other shares of the batch"});
+  }
+  return lines;
+}
+
+}  // namespace
+
+Report MakeReport(const Comparison& comparison) {
+  Report report{ComparisonHeadline(comparison)};
+  if (const std::optional<FirstDifference>& first = comparison.first) {
+    const ComparedRecord& side = first->sides[0];
+    report.Add("first", "First",
+               {Subject(side.record, side.attempt.rank) + Line{HowItDiffers(*first)}});
+    if (first->source) report.Add("source", "Source", SourceLines(*first->source));
+    report.Add("pills", "Pills", BothPillLines(comparison));
+    report.Add("growth", "Growth", DriftLines(comparison));
+    const bool is_rounding =
+        first->size < kRoundingOfFloat32 || side.record.dtype != first->sides[1].record.dtype;
+    if (is_rounding && comparison.tolerance == 0) {
+      report.Add(
+          "hint", "Hint",
+          {{"to look past rounding or a change of precision, give a --tolerance such as 0.05"}});
+    }
+  }
+  report.Add("left_out", "Left out", LeftOutLines(comparison));
+  return report;
+}
+
+}  // namespace healthpill::diagnosis
