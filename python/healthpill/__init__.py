@@ -7,13 +7,14 @@ from healthpill._arrays import pill
 from healthpill._client import Client
 from healthpill._failure.judge import TrainingFailure
 from healthpill._native import Pill
+from healthpill._reading import diagnose, read
 
 if TYPE_CHECKING:
     from healthpill import jax as jax
     from healthpill import keras as keras
     from healthpill._torch.watcher import watch as watch
 
-__all__ = ["Client", "Pill", "TrainingFailure", "pill"]
+__all__ = ["Client", "Pill", "TrainingFailure", "diagnose", "pill", "read"]
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,7 @@ from healthpill._failure import election, program
 from healthpill._failure.excerpt import Excerpt
 from healthpill._failure.program import Report
 from healthpill._rank_file import folder_of
+from healthpill._reading import printable
 from healthpill._records import Inputs, Part, Urgency
 from healthpill._settings import Settings
 
@@ -129,7 +130,7 @@ class Judge:
         flags = ["--logdir", str(self._settings.logdir)] if self._settings.logdir else []
         flags += ["--run", self._name] if self._settings.run else []
         lines.append(f"For the whole run: healthpill diagnose {shlex.join(flags)}".rstrip())
-        return "\n" + "\n".join(map(_printable, lines))
+        return "\n" + "\n".join(map(printable, lines))
 
     def _save(self, inputs: Inputs, origin: dict[str, Any]) -> str:
         path = Path(origin["saved_inputs"])
@@ -147,13 +148,8 @@ class Judge:
 def _summary(diagnosis: dict[str, Any]) -> str:
     origin = diagnosis["origin"]
     source = origin["caller"] or origin["source"]
-    return _printable(
+    return printable(
         f"{diagnosis['report']['headline']} It began in {origin['tensor']!r}"
         + (f", at {source['file']}:{source['line']}" if source else "")
         + (f": {origin['why']}" if origin["why"] else "")
     )
-
-
-def _printable(text: str) -> str:
-    """So that a name cannot steer the terminal."""
-    return text if text.isprintable() else repr(text)

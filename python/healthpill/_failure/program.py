@@ -3,12 +3,11 @@
 import json
 import os
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import healthpill
+from healthpill import _program
 
 _LONGEST_SECONDS = 60
 
@@ -24,27 +23,22 @@ def diagnose(rank_file: bytes, only_settled: bool) -> Report | None:
     folder = tempfile.mkdtemp(prefix="healthpill-")
     try:
         Path(folder, "excerpt.pills").write_bytes(rank_file)
-        result = _run(folder, "--format=json", *(["--only_settled"] if only_settled else []))
-        if not result.stdout:
-            raise RuntimeError(result.stderr.strip())
-        diagnosis = json.loads(result.stdout)
+        flags = ["--only_settled"] if only_settled else []
+        diagnosis = json.loads(_run(folder, "--format=json", *flags))
         if diagnosis["verdict"] not in ("nonfinite", "diverged"):
             return None
-        return Report(diagnosis, _run(folder).stdout)
+        return Report(diagnosis, _run(folder))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _run(folder: str, *flags: str) -> "subprocess.CompletedProcess[str]":
-    # An editable install has two folders.
-    own = (Path(each, "bin", "healthpill") for each in healthpill.__path__)
-    program = next(filter(Path.exists, own), "healthpill")
-    return subprocess.run(
-        [program, "diagnose", "--logdir", folder, *flags],
+def _run(folder: str, *flags: str) -> str:
+    result = _program.run(
+        *("diagnose", "--logdir", folder, *flags),
         env=os.environ | {"TMPDIR": folder},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
         timeout=_LONGEST_SECONDS,
         start_new_session=True,  # Out of reach of a launcher that is stopping the job.
     )
+    if not result.stdout:
+        raise RuntimeError(result.stderr.decode(errors="replace").strip())
+    return result.stdout.decode()
