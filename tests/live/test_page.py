@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import requests
 import torch
-from conftest import HEALTHPILL
+from conftest import HEALTHPILL, wait_until
 from playwright.sync_api import expect
 from torch_models import Net, huge_at, train
 
@@ -201,8 +201,10 @@ def test_it_works_behind_a_proxy_that_strips_a_prefix(serve, page):
         threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
         page.goto(f"http://127.0.0.1:{proxy.server_port}{prefix}/")
         assert red_pixels(page) > 1000
-        button(page, "Pause").click()
+        server.debug("pause")
         expect(page.locator("#order")).to_have_text("TensorFlow will pause")
+        button(page, "Continue").click()
+        expect(page.locator("#controls")).to_be_hidden()
         page.goto("about:blank")
         proxy.shutdown()
 
@@ -295,3 +297,65 @@ def test_one_bad_step_among_thousands_is_drawn_and_a_drag_zooms(serve, page):
     page.mouse.move(box["x"] + 900, box["y"] + 35)
     page.mouse.up()
     expect(page).to_have_url(re.compile(r"first=\d+&last=1\d{3}"))
+
+
+def learning(step, jump_at=None):
+    wobble = 1 + 0.01 * np.sin(step * np.arange(1, 4))
+    has_jumped = [jump_at is not None and step >= jump_at + delay for delay in range(3)]
+    tensors = {
+        "calm": wobble[0] * np.array([3.0, 0.0, 0.0, -4.0]),
+        "late": wobble[1] * np.ones(4) * (9 if has_jumped[1] else 1),
+        "early": wobble[2] * np.ones(4) * (9 if has_jumped[0] else 1),
+        "loss": 20.0 if has_jumped[2] else 1 + 4 * 0.9**step,
+        "learning_rate": 0.1,
+    }
+    return tensors | ({"val_loss": 2.0} if step % 25 == 7 else {})
+
+
+def test_curves_measures_and_first_movers_show_a_divergence(serve, page):
+    server = serve()
+    log(server, range(90), learning, run="good")
+    log(server, range(90), lambda step: learning(step, jump_at=50))
+    page.goto(server.url)
+    expect(page.locator("#curves .label")).to_have_text(["loss", "learning_rate", "val_loss"])
+    expect(page.locator("#curves .failure text")).to_have_text("diverged")
+    expect(button(page, "Pause")).to_be_hidden()
+    page.get_by_label("Overlay").select_option("good")
+    expect(page.locator("#curves .other")).to_have_count(3)
+
+    readout = page.locator("#map-readout")
+    for measure, words in (("norm", "norm 5"), ("rms", "RMS 2.5"), ("zeros", "50% zeros")):
+        page.goto(f"{server.url}/#run=exp&filter=calm&last=0&measure={measure}")
+        press(page, "Home")
+        expect(readout).to_have_text(f"calm (activation) · step 0 · {words}")
+
+    page.goto(f"{server.url}/#run=exp&rows=movers&measure=change")
+    expect(page.get_by_label("Shade by")).to_have_value("change")
+    press(page, "Home")
+    expect(readout).to_contain_text(
+        "early (activation), which moved at step 50 · step 50 · RMS moved"
+    )
+    press(page, "ArrowDown")
+    expect(readout).to_contain_text("late (activation), which moved at step 51")
+
+
+def test_a_resumed_run_is_one_map_and_its_failed_attempt_can_be_chosen(serve, page):
+    server = serve()
+    log(server, range(40), overflowing)
+    log(server, range(25, 60), lambda step: overflowing(step, bad_step=99))
+    page.goto(server.url)
+    expect(page.locator("h1")).to_contain_text("is healthy: 60 steps")
+    expect(page.locator("#zoom")).to_contain_text("steps 0–59")  # noqa: RUF001
+    expect(page.locator("#curves .restart text")).to_have_text("attempt 1")
+    assert red_pixels(page) == 0
+    page.get_by_label("Attempt").select_option("0")
+    expect(page.locator("h1")).to_contain_text("went wrong at step 30")
+    expect(page.locator("#zoom")).to_contain_text("steps 0–39")  # noqa: RUF001
+    wait_until(lambda: red_pixels(page) > 1000)
+
+
+def test_tensors_that_are_seldom_seen_are_listed(serve):
+    server = serve()
+    log(server, range(200), lambda step: {f"experts.{step}": np.ones(2), "loss": 1.0})
+    listed = requests.get(f"{server.url}/page/tensors").json()["tensors"]
+    assert len({each["name"] for each in listed}) == len(listed) == 201

@@ -37,7 +37,8 @@ class Job:
         self.optimizer = torch.optim.Adam(self.parameters(), 1e-3 if self.steps < 100 else 1e-2)
         scaler = torch.amp.GradScaler("cpu", 2.0**24, enabled=self.has_scaler)
         with healthpill.watch(self.model, self.optimizer, scaler=scaler, **options):
-            for self.step in range(self.steps):
+            for step in range(self.steps):
+                self.step = step
                 self.x = torch.randn(32, 8)
                 self.labels = self.x[:, :4].argmax(1)
                 self.before_step(self)

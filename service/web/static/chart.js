@@ -90,7 +90,7 @@ export function chart(rows, largest, step, choose) {
       onclick },
     ticks.map(level("grid")),
     limits.map(level("limit")),
-    limits.length > 0 && label(LEFT, TOP - 5, "start", `${rows[0].dtype} limit`),
+    limits.length > 0 && label(LEFT, TOP - 5, "start", `${rows[rows.length - 1].dtype} limit`),
     marked && svg("path", { class: "now", d: `M${x(step)} ${TOP}V${BOTTOM}` }),
     lines,
     bad,

@@ -17,6 +17,7 @@ const ORDERS = {
 const queue = [];
 let refusal = "";
 let hasDebugger = false;
+let canPause = false;
 
 /** @param {State["paused"][0]} pause */
 function pauseLine({ run, rank, step, reason, at }) {
@@ -42,6 +43,10 @@ function ruleLine({ id, kind, pattern, rank, condition }) {
 function render({ paused, orders, rules, values }) {
   const held = paused.length > 0;
   const [order] = orders;
+  // What was set for another run must stay within reach.
+  const isUseful = canPause || held || order.kind !== "run" || rules.length > 0;
+  byId("controls").hidden = !isUseful;
+  if (!isUseful) showRules(false);
   document.body.classList.toggle("paused", held);
   fill(byId("paused"), paused.map(pauseLine));
   fill(byId("order"), !held && [ORDERS[order.kind], order.condition && ` ${order.condition}`]);
@@ -60,8 +65,8 @@ function render({ paused, orders, rules, values }) {
 }
 
 const exchange = oneAtATime(async () => {
-  byId("controls").hidden = !hasDebugger;
   if (!hasDebugger) {
+    byId("controls").hidden = true;
     showRules(false);
     fill(byId("paused"));
     return;
@@ -79,9 +84,13 @@ const exchange = oneAtATime(async () => {
   render(await ask("api/debugger"));
 });
 
-/** @param {boolean} live False under `healthpill view`, which has no debugger. */
-export function updateControls(live) {
+/**
+ * @param {boolean} live False under `healthpill view`, which has no debugger.
+ * @param {boolean} obeys Whether the run on show can be paused.
+ */
+export function updateControls(live, obeys) {
   hasDebugger = live;
+  canPause = obeys;
   exchange();
 }
 

@@ -4,6 +4,7 @@ import { updateControls } from "./controls.js";
 import { byId, fill, html, select } from "./dom.js";
 import { ago } from "./format.js";
 import { showMap } from "./map.js";
+import { joinedByName } from "./scopes.js";
 import { showTensor } from "./tensor.js";
 import { verdict } from "./verdict.js";
 import * as view from "./view.js";
@@ -23,6 +24,17 @@ let sceneVersion = "";
 /** @type {import("./types.js").Diagnosis["report"] | null} Also of a run with no data. */
 let report = null;
 
+/** @type {(run: import("./types.js").Run) => number | null} Null for the latest. */
+const attemptOf = (run) => run.attempts.find((each) => each === view.integer("attempt")) ?? null;
+
+/** @param {import("./types.js").Run} run */
+function attemptChoice(run) {
+  const earlier = run.attempts.slice(0, -1).map((each) => [String(each), `As of attempt ${each}`]);
+  const choose = (/** @type {string} */ attempt) => view.go({ attempt, first: null, last: null });
+  const options = [["", "All attempts"], ...earlier];
+  return select("Attempt", options, String(attemptOf(run) ?? ""), choose);
+}
+
 /** @type {(runs: import("./types.js").Run[], name: string | null) => void} */
 function showRuns(runs, name) {
   const run = runs.find((each) => each.name === name);
@@ -36,6 +48,7 @@ function showRuns(runs, name) {
   fill(
     byId("runs"),
     runs.length > 0 && select("Run", options, name ?? "", choose),
+    run && run.attempts.length > 1 && attemptChoice(run),
     run && html("span", { class: "faint" }, recency),
   );
 }
@@ -52,32 +65,37 @@ async function render() {
 
 /** @param {import("./types.js").Run} run */
 async function sceneOf(run) {
-  const diagnosis = await ask("page/diagnosis", { run: run.name });
+  const attempt = attemptOf(run);
+  const diagnosis = await ask("page/diagnosis", { run: run.name, attempt });
   report = diagnosis.report;
   if (diagnosis.verdict === "no_data") return null;
   const rank = run.ranks.find((each) => each === view.integer("rank"));
-  const version = JSON.stringify([run, diagnosis, rank]);
+  const others = overview?.runs.filter((each) => each !== run) ?? [];
+  const versus = others.map((each) => (each.name === view.text("versus") ? each : each.name));
+  const version = JSON.stringify([run, diagnosis, attempt, rank, versus]);
   if (scene && version === sceneVersion) return scene;
   // The verdict does not wait for a large run's tensors.
   fill(byId("verdict"), verdict(diagnosis));
   /** @type {import("./types.js").Listing} */
-  const listing = await ask("page/tensors", { run: run.name, rank });
+  const listing = await ask("page/tensors", { run: run.name, attempt, rank });
+  listing.tensors = joinedByName(listing.tensors);
   const known = scene?.run.name === run.name ? scene.listing.tensors : [];
-  const same = (/** @type {{id: number}} */ { id }, /** @type {number} */ i) => id === known[i].id;
+  /** @type {(tensor: import("./types.js").Tensor, i: number) => boolean} */
+  const same = ({ ids }, i) => ids.join() === known[i].ids.join();
   // The map arranges its rows again only for a new list.
   if (known.length === listing.tensors.length && listing.tensors.every(same)) {
     listing.tensors = known;
   }
   sceneVersion = version;
-  return { run, diagnosis, listing, live: overview?.address !== null };
+  return { run, attempt, diagnosis, listing, others, live: run.can_pause };
 }
 
 let drawing = Promise.resolve();
 
 const update = oneAtATime(async () => {
   overview = await ask("page/overview");
-  updateControls(Boolean(overview?.address));
   const run = overview?.runs.find((each) => each.name === runName());
+  updateControls(Boolean(overview?.address), run?.can_pause ?? true);
   if (!run) report = null;
   scene = run ? await sceneOf(run) : null;
   drawing = render();
@@ -100,7 +118,8 @@ addEventListener("hashchange", () => {
     return;
   }
   const rank = view.integer("rank");
-  if (scene?.run.name === runName() && (rank === null || rank === scene?.listing.rank)) render();
+  const isSameRun = scene?.run.name === runName() && scene.attempt === attemptOf(scene.run);
+  if (isSameRun && (rank === null || rank === scene?.listing.rank)) render();
   else update();
 });
 document.addEventListener("visibilitychange", () => document.hidden || update());

@@ -1,5 +1,6 @@
 // The map: tensors or ranks down, and steps across. Only what is in sight is fetched and drawn.
-import { oneAtATime } from "./api.js";
+import { ask, oneAtATime } from "./api.js";
+import { drawCurves, loadCurves } from "./curves.js";
 import { byId, fill } from "./dom.js";
 import { clamp } from "./format.js";
 import { Sheet } from "./map_cells.js";
@@ -7,8 +8,9 @@ import { AXIS_HEIGHT, Frame, LIST_ROW_HEIGHT } from "./map_frame.js";
 import { listenToKeys, listenToPointer } from "./map_input.js";
 import { paint, reloadPalette } from "./map_paint.js";
 import { layout, readout, showTools } from "./map_tools.js";
+import { BAD_RECORDS, chosenMeasure, measureName } from "./measures.js";
 import { showRange, shownRange, zoom } from "./range.js";
-import { bandRows, listRows, treeOf } from "./scopes.js";
+import { bandRows, listRows, moverRows, treeOf } from "./scopes.js";
 import * as view from "./view.js";
 
 /** @typedef {import("./types.js").Scene} Scene */
@@ -31,6 +33,8 @@ let rows = [];
 /** @type {unknown[]} What the rows were made from. */
 let ingredients = [];
 let sheet = new Sheet();
+/** @type {{scene: Scene | null, question: string, list: import("./types.js").Mover[]}} */
+let movers = { scene: null, question: "", list: [] };
 /** @type {Spot | null} */
 let cursor = null;
 /** @type {number[] | null} */
@@ -43,7 +47,7 @@ const coarse = (/** @type {number} */ size) => Math.max(1, Math.floor(size / COA
 
 function currentFrame() {
   const fitted = layout() === "all" || rows.length * LIST_ROW_HEIGHT < scroller.clientHeight / 2;
-  return new Frame(scroller, rows.length, sheet.columns.length, fitted);
+  return new Frame(scroller, rows.length, sheet.columns, fitted);
 }
 
 /** @param {Scene} scene */
@@ -51,7 +55,7 @@ function arrangeRows({ run, listing }) {
   const [filter, only] = [view.text("filter") ?? "", view.text("only")];
   const bands = coarse((scroller.clientHeight - AXIS_HEIGHT) / BAND_PIXELS);
   const choices = [layout(), filter, only].join("\n");
-  const fresh = [choices, listing.tensors, run.ranks.join(), view.text("folded"), bands];
+  const fresh = [choices, listing.tensors, run.ranks.join(), view.text("folded"), bands, movers];
   if (fresh.every((each, i) => each === ingredients[i])) return;
   if (choices !== ingredients[0]) cursor = null;
   ingredients = fresh;
@@ -62,7 +66,8 @@ function arrangeRows({ run, listing }) {
     });
   } else {
     const tree = treeOf(listing.tensors, filter, only);
-    rows = layout() === "list" ? listRows(tree, folded()) : bandRows(tree, bands);
+    if (layout() === "movers") rows = moverRows(tree, movers.list);
+    else rows = layout() === "list" ? listRows(tree, folded()) : bandRows(tree, bands);
   }
   const extent = layout() === "all" ? 0 : AXIS_HEIGHT + rows.length * LIST_ROW_HEIGHT;
   byId("map-extent").style.height = `max(100%, ${extent}px)`;
@@ -91,6 +96,8 @@ function picture() {
     rows,
     columns: sheet.columns,
     cells: sheet.cells,
+    measure: sheet.measure,
+    segments: scene?.listing.segments ?? [],
     origin: { row: rowOf(origin), column: columnOf(origin?.step) },
     chosen: { row: rowOf(chosen), column: columnOf(view.integer("step")) },
     cursor,
@@ -105,31 +112,50 @@ function draw() {
     drawIsDue = false;
     const now = picture();
     paint(canvas, now);
+    if (scene) drawCurves(scene, now);
     fill(byId("map-readout"), readout(now));
     const waiting = rows.slice(now.frame.firstRow, now.frame.endRow).some((r) => sheet.lacks(r));
     scroller.setAttribute("aria-busy", String(waiting));
   });
 }
 
+/** @type {(shown: Scene, query: import("./map_cells.js").Query) => Promise<void>} */
+async function loadMovers(shown, query) {
+  const question = JSON.stringify({ ...query, columns: null });
+  if (movers.scene === shown && movers.question === question) return;
+  const isFirst = movers.scene?.run.name !== shown.run.name;
+  movers = { scene: shown, question, list: (await ask("page/movers", query)).movers };
+  arrangeRows(shown);
+  if (isFirst) scroller.scrollTop = 0;
+  draw();
+}
+
+/** @param {Scene} shown */
+const queryFor = (shown) => ({
+  run: shown.run.name,
+  attempt: shown.attempt,
+  rank: shown.listing.rank,
+  ...shownRange(shown.listing),
+  columns: coarse(currentFrame().plotWidth / COLUMN_PIXELS),
+});
+
 const load = oneAtATime(async () => {
+  if (scene && layout() === "movers") await loadMovers(scene, queryFor(scene));
   if (!scene || rows.length === 0) return;
-  const { firstRow, endRow, plotWidth } = currentFrame();
-  const query = {
-    run: scene.run.name,
-    rank: scene.listing.rank,
-    ...shownRange(scene.listing),
-    columns: coarse(plotWidth / COLUMN_PIXELS),
-  };
+  const { firstRow, endRow } = currentFrame();
+  const query = queryFor(scene);
   // The filters are here because they change what a folded scope stands for.
-  const question = JSON.stringify([query, layout(), view.text("filter"), view.text("only")]);
+  const filters = [view.text("filter"), view.text("only")];
+  const question = JSON.stringify([query, layout(), measureName(), filters]);
   const near = (/** @type {number} */ margin) =>
     rows.slice(Math.max(0, firstRow - margin), endRow + margin);
   // The old sheet stays on show until the new one has come.
   const current = sheet.scene === scene && sheet.question === question;
-  const next = current ? sheet : new Sheet(scene, question);
+  const measure = layout() === "ranks" ? BAD_RECORDS : chosenMeasure();
+  const next = current ? sheet : new Sheet(scene, question, measure);
   if (!near(ROWS_AHEAD / 2).some((row) => next.lacks(row))) return;
   if (layout() === "ranks") await next.fetchRanks(query);
-  else await next.fetchTensors(query, near(ROWS_AHEAD));
+  else await next.fetchTensors(query, measureName(), near(ROWS_AHEAD));
   sheet = next;
   draw();
 });
@@ -148,7 +174,7 @@ function revealChoice() {
   const { frame, chosen, origin } = picture();
   const sameLayout = revealed.startsWith(`["${layout()}"`);
   revealed = choice;
-  const row = chosen.row >= 0 || sameLayout ? chosen.row : origin.row;
+  const row = chosen.row >= 0 || sameLayout ? chosen.row : layout() === "movers" ? 0 : origin.row;
   if (row >= 0 && (row < frame.firstRow || row >= frame.endRow)) {
     scroller.scrollTop = row * frame.rowHeight - frame.plotHeight / 3;
   }
@@ -187,7 +213,7 @@ export function showMap(latest) {
     revealChoice();
     draw();
   }
-  return load();
+  return Promise.all([load(), scene && loadCurves(scene, queryFor(scene), draw)]);
 }
 
 /** @type {import("./map_input.js").Surface} */

@@ -1,9 +1,13 @@
 // Fetches the cells of the rows that are in sight or near it, and remembers them.
 import { ask } from "./api.js";
+import { chosenMeasure } from "./measures.js";
 
 /** @typedef {import("./scopes.js").MapRow} MapRow */
 /** @typedef {import("./types.js").Cells} Cells */
-/** @typedef {{run: string, rank: number, first: number, last: number, columns: number}} Query */
+/**
+ * @typedef {{run: string, attempt: number | null, rank: number, first: number, last: number,
+ *   columns: number}} Query
+ */
 
 const MOST_ROWS_KEPT = 2000;
 
@@ -11,8 +15,10 @@ export class Sheet {
   /**
    * @param {import("./types.js").Scene | null} scene
    * @param {string} question Everything else that its cells depend on.
+   * @param {import("./measures.js").Measure} measure
    */
-  constructor(scene = null, question = "") {
+  constructor(scene = null, question = "", measure = chosenMeasure()) {
+    this.measure = measure;
     this.scene = scene;
     this.question = question;
     /** @type {import("./types.js").Column[]} */
@@ -28,21 +34,22 @@ export class Sheet {
 
   /**
    * @param {Query} query
+   * @param {string} measure
    * @param {MapRow[]} rows
    */
-  async fetchTensors(query, rows) {
+  async fetchTensors(query, measure, rows) {
     const crowded = this.cells.size > MOST_ROWS_KEPT;
     const wanted = rows.filter((row) => (crowded ? row.fold !== "open" : this.lacks(row)));
-    const ids = wanted.map((row) => row.tensors.map((tensor) => tensor.id));
-    const answer = await ask("page/map", query, ids);
+    const ids = wanted.map((row) => row.tensors.flatMap((tensor) => tensor.ids));
+    const answer = await ask("page/map", { ...query, measure }, ids);
     if (crowded) this.cells.clear();
     this.columns = answer.columns;
     wanted.forEach((row, i) => this.cells.set(row.key, answer.rows[i]));
   }
 
   /** @param {Query} query */
-  async fetchRanks({ run, first, last, columns }) {
-    const answer = await ask("page/ranks", { run, first, last, columns });
+  async fetchRanks(query) {
+    const answer = await ask("page/ranks", query);
     this.columns = answer.columns;
     for (const row of answer.rows) this.cells.set(`rank ${row.rank}`, row);
   }

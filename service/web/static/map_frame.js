@@ -8,12 +8,13 @@ export class Frame {
   /**
    * @param {HTMLElement} scroller
    * @param {number} rows
-   * @param {number} columns
+   * @param {import("./types.js").Column[]} columns
    * @param {boolean} fitted Whether rows shrink until all are in sight.
    */
   constructor(scroller, rows, columns, fitted) {
     this.rows = rows;
-    this.columns = columns;
+    this.columns = columns.length;
+    this.ranges = columns;
     this.width = scroller.clientWidth;
     this.height = scroller.clientHeight;
     this.left = Math.round(Math.min(240, this.width * 0.35));
@@ -28,6 +29,17 @@ export class Frame {
   /** @param {number} column */
   x(column) {
     return Math.round(this.left + (column * this.plotWidth) / this.columns);
+  }
+
+  /**
+   * A step that no column has goes with the next.
+   * @param {number} step
+   */
+  xOfStep(step) {
+    const column = this.ranges.findIndex(({ last }) => step <= last);
+    if (column < 0) return this.x(this.columns);
+    const { first, last } = this.ranges[column];
+    return this.x(column + Math.max(0, step - first + 0.5) / (last - first + 1));
   }
 
   /** @param {number} row */

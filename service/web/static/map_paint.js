@@ -1,7 +1,7 @@
 // Draws the part of the map that is in sight.
 import { clamp } from "./format.js";
 import { AXIS_HEIGHT } from "./map_frame.js";
-import { readPalette, shadeOf, shadeOfShare } from "./palette.js";
+import { readPalette } from "./palette.js";
 
 /** @typedef {{row: number, column: number}} Spot Either is -1 if it is not on the map. */
 
@@ -11,6 +11,8 @@ import { readPalette, shadeOf, shadeOfShare } from "./palette.js";
  * @property {import("./scopes.js").MapRow[]} rows
  * @property {import("./types.js").Column[]} columns
  * @property {Map<string, import("./types.js").Cells>} cells By a row's key.
+ * @property {import("./measures.js").Measure} measure
+ * @property {import("./types.js").Segment[]} segments
  * @property {Spot} origin
  * @property {Spot} chosen
  * @property {Spot | null} cursor
@@ -82,7 +84,7 @@ function groundsOf(magnitudes, shade) {
 }
 
 /** @type {Layer} */
-function paintCells(context, { frame, rows, cells }) {
+function paintCells(context, { frame, rows, cells, measure }) {
   const expected = frame.rowHeight >= TALL_ROW ? palette.expected : palette.faintlyExpected;
   for (let r = frame.firstRow; r < frame.endRow; r++) {
     const row = cells.get(rows[r].key);
@@ -91,8 +93,7 @@ function paintCells(context, { frame, rows, cells }) {
       if (kinds) return kinds & NAN_BIT ? palette.nan : palette.inf;
       return row.expected[c] ? expected : null;
     });
-    const shade = rows[r].rank === undefined ? shadeOf : shadeOfShare;
-    fillRow(context, frame, r, groundsOf(row.magnitude, shade));
+    fillRow(context, frame, r, groundsOf(row.magnitude, measure.shade));
     fillRow(context, frame, r, textures);
   }
 }
@@ -149,6 +150,27 @@ function paintBandLabels(context, { frame, rows }) {
     labelFloor = y + LABEL_HEIGHT;
   });
 }
+
+/**
+ * Steps that the latest attempt has not reached again are veiled.
+ * @type {Layer}
+ */
+function paintRestarts(context, { frame, columns, segments }) {
+  const bottom = Math.min(frame.height, frame.y(frame.rows));
+  segments.forEach(({ first }, i) => {
+    if (i === 0 || first > columns[columns.length - 1].last) return;
+    const x = frame.xOfStep(first - 0.5);
+    if (segments[i - 1] === latestOf(segments)) {
+      context.fillStyle = `${palette.paper}80`;
+      context.fillRect(x, 0, frame.width - x, bottom);
+    }
+    context.fillStyle = palette.ink;
+    for (let y = 0; y < bottom && first > columns[0].first; y += 8) context.fillRect(x, y, 1, 4);
+  });
+}
+
+/** @param {import("./types.js").Segment[]} segments */
+const latestOf = (segments) => segments.reduce((a, b) => (b.attempt > a.attempt ? b : a));
 
 /** @type {Layer} */
 function paintMarks(context, { frame, origin, chosen, cursor, brush }) {
@@ -247,12 +269,14 @@ export function paint(canvas, picture) {
   const context = cleared(canvas, frame);
   (rows[0]?.section ? paintBandLabels : paintRowLabels)(context, picture);
   if (columns.length === 0 || rows.length === 0) return;
-  const fresh = [rows, columns, cells, palette, devicePixelRatio, JSON.stringify(frame)];
+  const size = JSON.stringify({ ...frame, ranges: null });
+  const fresh = [rows, columns, cells, palette, devicePixelRatio, size];
   if (fresh.some((each, i) => each !== cellLayerOf[i])) {
     paintCells(cleared(cellLayer, frame), picture);
     cellLayerOf = fresh;
   }
   context.drawImage(cellLayer, 0, 0, frame.width, frame.height);
+  paintRestarts(context, picture);
   paintMarks(context, picture);
   paintAxis(context, picture);
 }

@@ -1,18 +1,19 @@
 // The bar above the map, and the line of words below it.
 import { button, byId, field, fill, html, select } from "./dom.js";
-import { counted, number, roleName, steps } from "./format.js";
+import { counted, roleName, steps } from "./format.js";
+import { BAD_RECORDS, MEASURES, chosenMeasure, measureName } from "./measures.js";
 import { showRange, shownRange, zoom } from "./range.js";
 import { ROLES } from "./scopes.js";
 import * as view from "./view.js";
 
-const LAYOUTS = { all: "Overview", list: "List", ranks: "Ranks" };
+const LAYOUTS = { all: "Overview", list: "List", movers: "First movers", ranks: "Ranks" };
 const STEPS_BEFORE_FAILURE = 20;
 const STEPS_AFTER_FAILURE = 5;
 
 /** @returns {keyof LAYOUTS} */
 export function layout() {
   const rows = view.text("rows");
-  return rows === "list" || rows === "ranks" ? rows : "all";
+  return rows === "list" || rows === "movers" || rows === "ranks" ? rows : "all";
 }
 
 /** @param {import("./types.js").Scene} scene */
@@ -54,6 +55,12 @@ export function showTools(scene) {
   const filter = field("filter");
   filter.hidden = !byTensor;
   if (filter.value !== (view.text("filter") ?? "")) filter.value = view.text("filter") ?? "";
+
+  const measures = [...MEASURES].map(([name, { label }]) => [name, label]);
+  const shadeBy = select("Shade by", measures, measureName(), (measure) => view.go({ measure }));
+  fill(byId("measure-choice"), byTensor && shadeBy);
+  const [low, high] = (byTensor ? chosenMeasure() : BAD_RECORDS).ends;
+  fill(byId("ramp-legend"), low, html("i", { class: "ramp" }), high);
   byId("tensor-legend").hidden = !byTensor;
   byId("rank-legend").hidden = byTensor;
   fill(byId("zoom"), zoomTools(scene));
@@ -63,33 +70,31 @@ export function showTools(scene) {
 const kinds = (bits) => ["NaN", "-Inf", "+Inf"].filter((_, i) => bits & (1 << i)).join(", ");
 
 /** @param {import("./scopes.js").MapRow} row */
-function rowName({ label, fold, tensors }) {
+function rowName({ label, fold, tensors, movedAt }) {
   if (fold) return `${label}, ${fold}`;
   if (tensors.length === 0) return label;
   const more = tensors.length > 1 ? ` and ${counted(tensors.length - 1, "more tensor")}` : "";
-  return `${tensors[0].name} (${roleName(tensors[0].role)})${more}`;
+  const moved = movedAt === undefined ? "" : `, which moved at step ${movedAt}`;
+  return `${tensors[0].name} (${roleName(tensors[0].role)})${more}${moved}`;
 }
 
 /**
  * Says in words what the cell under the cursor says in colour.
  * @param {import("./map_paint.js").Picture} picture
  */
-export function readout({ rows, columns, cells, cursor }) {
+export function readout({ rows, columns, cells, measure, cursor }) {
   if (rows.length === 0) return "No tensor matches.";
   const row = cursor && rows[cursor.row];
   if (!cursor || !row) return "Click to open a row. Drag to zoom.";
   const c = cursor.column;
   const found = cells.get(row.key);
   if (!found || !columns[c] || row.fold === "open") return rowName(row);
-  const magnitude = found.magnitude[c];
+  const value = found.magnitude[c];
   const byRank = row.rank !== undefined;
-  const size = byRank
-    ? `${number(100 * (magnitude ?? 0))}% of records not finite`
-    : `magnitude ${number(magnitude)}`;
   const facts = [
     found.harmful[c] && (byRank ? "part of the failure" : kinds(found.harmful[c])),
     found.expected[c] && `expected ${byRank ? "values" : kinds(found.expected[c])}`,
-    magnitude !== null && size,
+    value !== null && measure.words(value),
     columns[c].skipped && "skipped",
   ].filter(Boolean);
   return [rowName(row), steps(columns[c]), facts.join(", ") || "no pill"].join(" · ");

@@ -26,13 +26,20 @@ const countsOf = (row, parts) =>
 /** @param {Row} row */
 export const nonFiniteCounts = (row) => countsOf(row, NON_FINITE);
 
+const STATISTICS = /** @type {const} */ (["min", "max", "mean", "deviation", "norm", "RMS"]);
+
 /**
  * Null where the tensor had no finite value to take it from.
- * @type {(row: Row, name: "min" | "max" | "mean" | "deviation") => number | null}
+ * @type {(row: Row, name: typeof STATISTICS[number]) => number | null}
  */
 export function statistic(row, name) {
-  if (!row.negative && !row.zero && !row.positive) return null;
-  return name === "deviation" ? Math.sqrt(Number(row.variance)) : Number(row[name]);
+  const finite = (row.negative ?? 0) + (row.zero ?? 0) + (row.positive ?? 0);
+  if (finite === 0) return null;
+  const deviation = Math.sqrt(Number(row.variance));
+  const rms = Math.hypot(deviation, Number(row.mean));
+  if (name === "norm") return rms * Math.sqrt(finite);
+  if (name === "RMS") return rms;
+  return name === "deviation" ? deviation : Number(row[name]);
 }
 
 /** @param {Row} row */
@@ -59,7 +66,7 @@ export function pillFigures(row) {
       html("dd", { class: harm ? "harm" : null, title: count }, shown),
     );
   });
-  const statistics = /** @type {const} */ (["min", "max", "mean", "deviation"]).map((name) =>
+  const statistics = STATISTICS.map((name) =>
     html("div", {}, html("dt", {}, name), html("dd", {}, number(statistic(row, name)))),
   );
   return [counts, statistics].map((figures) => html("dl", { class: "figures" }, figures));

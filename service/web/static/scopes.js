@@ -19,6 +19,7 @@
  * @property {"open" | "folded"} [fold]
  * @property {string} [section] For a band: its role's title.
  * @property {number} [rank]
+ * @property {number} [movedAt]
  */
 
 // Most failures begin in the forward pass, so its bands hold fewer tensors.
@@ -34,6 +35,21 @@ export const ROLES = new Map([
   ["other", "Other"],
 ]);
 
+/**
+ * A tensor gets another id if its type or its device changes, as it may at a restart.
+ * @param {Tensor[]} listed
+ */
+export function joinedByName(listed) {
+  /** @type {Map<string, Tensor>} */
+  const tensors = new Map();
+  for (const { id, name, role } of listed) {
+    const key = `${role}:${name}`;
+    if (!tensors.has(key)) tensors.set(key, { id, ids: [], name, role });
+    tensors.get(key)?.ids.push(id);
+  }
+  return [...tensors.values()];
+}
+
 /** @type {(key: string, label: string, tensors?: Tensor[]) => Scope} */
 const scope = (key, label, tensors = []) => ({ key, label, tensors, children: [] });
 
@@ -43,11 +59,26 @@ const scope = (key, label, tensors = []) => ({ key, label, tensors, children: []
  */
 const parentOf = (name) => /^(.*)(?:\/|\.(?!\d+(?:[./]|$)))/s.exec(name)?.[1] ?? "";
 
+/**
+ * Experts run in any order, and rare ones are listed last. This puts each list in order again.
+ * @param {Scope[]} siblings
+ */
+function byIndex(siblings) {
+  /** @type {Map<string, number>} */
+  const places = new Map();
+  const keyed = siblings.map((node, i) => {
+    const [, list = node.key, index = "0"] = /^(.*)\.(\d+)$/s.exec(node.label) ?? [];
+    if (!places.has(list)) places.set(list, i);
+    return { node, place: places.get(list) ?? i, index: Number(index) };
+  });
+  return keyed.sort((a, b) => a.place - b.place || a.index - b.index).map(({ node }) => node);
+}
+
 /** @type {(node: Scope, parent: string) => Scope} */
 function tidied(node, parent) {
   if (node.children.length === 1) return tidied(node.children[0], parent);
   const own = node.label === parent ? "(output)" : node.label.slice(parent ? parent.length + 1 : 0);
-  const children = node.children.map((child) => tidied(child, node.label));
+  const children = byIndex(node.children).map((child) => tidied(child, node.label));
   const tensors = children.length > 0 ? children.flatMap((child) => child.tensors) : node.tensors;
   return { key: node.key, label: own, tensors, children };
 }
@@ -71,7 +102,7 @@ function roleTree(role, title, tensors) {
     // A module's output has the name of the scope that holds its parts.
     scopeNamed(tensor.name).children.push(scope(String(tensor.id), tensor.name, [tensor]));
   }
-  root.children = root.children.map((child) => tidied(child, ""));
+  root.children = byIndex(root.children).map((child) => tidied(child, ""));
   root.tensors = root.children.flatMap((child) => child.tensors);
   return root;
 }
@@ -106,6 +137,41 @@ export function listRows(nodes, folded, depth = 0) {
   });
 }
 
+const ROLE_MARKS = new Map([
+  ["local_gradient", " local grad"],
+  ["gradient", " grad"],
+]);
+
+/**
+ * Those that moved come in that order, and the rest after them.
+ * @type {(roots: Scope[], movers: import("./types.js").Mover[]) => MapRow[]}
+ */
+export function moverRows(roots, movers) {
+  const places = new Map(movers.map(({ name, role }, i) => [`${role}:${name}`, i]));
+  const placeOf = (/** @type {Tensor} */ { name, role }) =>
+    places.get(`${role}:${name}`) ?? movers.length;
+  return roots
+    .flatMap((root) => root.tensors)
+    .sort((a, b) => placeOf(a) - placeOf(b))
+    .map((tensor) => ({
+      key: String(tensor.id),
+      label: tensor.name + (ROLE_MARKS.get(tensor.role) ?? ""),
+      depth: 0,
+      tensors: [tensor],
+      movedAt: movers[placeOf(tensor)]?.step,
+    }));
+}
+
+/**
+ * A scope that holds most of a role, such as `base_model.model`, tells no row from another.
+ * @type {(node: Scope, all: number) => Scope[]}
+ */
+const landmarksOf = (node, all) =>
+  node.children.flatMap((child) => {
+    const holdsMost = child.children.length > 0 && child.tensors.length > 0.7 * all;
+    return holdsMost ? landmarksOf(child, all) : [child];
+  });
+
 /**
  * At most about `most` rows that together hold every tensor. Each is labelled with its scope.
  * @type {(roots: Scope[], most: number) => MapRow[]}
@@ -116,12 +182,7 @@ export function bandRows(roots, most) {
   const total = roots.reduce((sum, root) => sum + weight(root) * root.tensors.length, 0);
   return roots.flatMap((root) => {
     const size = count <= most ? 1 : Math.ceil(total / most / weight(root));
-    // A scope that holds nearly everything, such as `model`, tells no row from another.
-    const landmarks = root.children.flatMap((child) =>
-      child.children.length > 0 && child.tensors.length > 0.8 * root.tensors.length
-        ? child.children
-        : [child],
-    );
+    const landmarks = landmarksOf(root, root.tensors.length);
     const labels = landmarks.flatMap(({ label, tensors }) => tensors.map(() => label));
     return Array.from({ length: Math.ceil(root.tensors.length / size) }, (_, i) => {
       const tensors = root.tensors.slice(i * size, (i + 1) * size);

@@ -98,6 +98,7 @@ const load = oneAtATime(async () => {
   if (!shown || name === null) return;
   const query = {
     run: shown.run.name,
+    attempt: shown.attempt,
     rank: shown.listing.rank,
     name,
     role: view.text("role"),

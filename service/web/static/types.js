@@ -22,17 +22,29 @@
  *   is_detail?: boolean}} Phrase
  * @typedef {{id: string, label: string, lines: Phrase[][]}} Section
  * @typedef {{verdict: "healthy" | "nonfinite" | "diverged" | "no_data", origin?: Origin,
- *   warnings: {kind: string, step: number, rank: number}[],
+ *   warnings: {kind: string, step: number, rank: number, cause: string | null}[],
  *   report: {headline: string, sections: Section[]}}} Diagnosis
  */
 
-/** @typedef {{name: string, last_write: number, ranks: number[]}} Run */
+/**
+ * @typedef {{name: string, last_write: number, ranks: number[], attempts: number[],
+ *   can_pause: boolean}} Run
+ */
 /**
  * @typedef {{address: string | null, native_address: string, needs_token: boolean,
  *   logdir: string, runs: Run[]}} Overview
  */
-/** @typedef {{id: number, name: string, role: string}} Tensor */
-/** @typedef {{rank: number, first: number, last: number, tensors: Tensor[]}} Listing */
+/** @typedef {{id: number, ids: number[], name: string, role: string}} Tensor */
+/** @typedef {{attempt: number, first: number, last: number}} Segment */
+/**
+ * @typedef {{rank: number, first: number, last: number, segments: Segment[],
+ *   tensors: Tensor[]}} Listing
+ */
+/** @typedef {{name: string, role: string, step: number}} Mover */
+/**
+ * @typedef {{kind: "loss" | "gradient_norm" | "learning_rate" | "scalar", name: string,
+ *   role: string, points: [number, number][]}} Curve
+ */
 /** @typedef {{first: number, last: number, harmful: boolean, skipped: boolean}} Column */
 /** @typedef {{magnitude: (number | null)[], harmful: number[], expected: number[]}} Cells */
 /** @typedef {{name: string, op: string | null, role?: string | null}} Neighbour */
@@ -60,7 +72,8 @@
 
 /**
  * What is known of the run on show.
- * @typedef {{run: Run, diagnosis: Diagnosis, listing: Listing, live: boolean}} Scene
+ * @typedef {{run: Run, attempt: number | null, diagnosis: Diagnosis, listing: Listing,
+ *   others: Run[], live: boolean}} Scene
  */
 
 export {};

@@ -3,7 +3,8 @@ import { html } from "./dom.js";
 
 /**
  * @typedef {"run" | "rank" | "rows" | "filter" | "only" | "folded" | "first" | "last" | "tensor" |
- *   "role" | "step" | "slice" | "as" | "warnings"} Key
+ *   "role" | "step" | "slice" | "as" | "warnings" | "attempt" | "measure" | "scalar" |
+ *   "versus"} Key
  * @typedef {Partial<Record<Key, string | number | null>>} Change Null and "" remove a key.
  */
 
