@@ -1,5 +1,9 @@
 find_package(PkgConfig REQUIRED)
-find_package(Protobuf REQUIRED)
+# Only protobuf's own package file knows that it needs abseil, and Debian 12 has none.
+find_package(Protobuf CONFIG QUIET GLOBAL)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf MODULE REQUIRED GLOBAL)
+endif()
 find_program(grpc_plugin grpc_cpp_plugin REQUIRED)
 pkg_check_modules(grpc REQUIRED IMPORTED_TARGET GLOBAL grpc++)
 

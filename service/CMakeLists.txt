@@ -8,8 +8,18 @@ find_package(SQLite3 REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_library(grpc_reflection grpc++_reflection REQUIRED)
-pkg_check_modules(httplib REQUIRED IMPORTED_TARGET GLOBAL cpp-httplib)
 pkg_check_modules(re2 REQUIRED IMPORTED_TARGET re2)
+
+# Debian builds cpp-httplib as a library. Elsewhere it is one header.
+add_library(httplib INTERFACE)
+pkg_check_modules(httplib QUIET IMPORTED_TARGET GLOBAL cpp-httplib)
+if(httplib_FOUND)
+  target_link_libraries(httplib INTERFACE PkgConfig::httplib)
+else()
+  # We bound requests ourselves, and an answer may be large.
+  target_compile_definitions(httplib INTERFACE CPPHTTPLIB_OPENSSL_SUPPORT CPPHTTPLIB_PAYLOAD_MAX_LENGTH=SIZE_MAX)
+  target_link_libraries(httplib INTERFACE OpenSSL::SSL)
+endif()
 
 healthpill_build_quickly()
 add_subdirectory(model)

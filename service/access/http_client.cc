@@ -2,25 +2,35 @@
 
 #include <fmt/format.h>
 #include <httplib.h>
+#include <unistd.h>
 
+#include <array>
 #include <cstdlib>
 
 namespace healthpill::access {
 namespace {
 
 constexpr const char* kCaFileVariable = "HEALTHPILL_CA_FILE";
+constexpr std::array kSystemCaFiles = {"/etc/pki/tls/certs/ca-bundle.crt",
+                                       "/etc/ssl/certs/ca-certificates.crt"};
 
 }  // namespace
 
 std::unique_ptr<httplib::ClientImpl> MakeHttpClient(const std::string& host, int port, bool tls) {
   if (!tls) return std::make_unique<httplib::ClientImpl>(host, port);
   auto client = std::make_unique<httplib::SSLClient>(host, port);
+  // A wheel's OpenSSL would look for the authorities where it was built.
+  for (const char* file : kSystemCaFiles) {
+    if (::access(file, R_OK) == 0 && secure_getenv("SSL_CERT_FILE") == nullptr)
+      client->set_ca_cert_path(file);
+  }
   if (const char* file = secure_getenv(kCaFileVariable)) client->set_ca_cert_path(file);
   return client;
 }
 
 absl::Status CheckTrusted(httplib::Error error, const std::string& server) {
-  if (error != httplib::Error::SSLServerVerification && error != httplib::Error::SSLLoadingCerts) {
+  if (!httplib::to_string(error).ends_with("verification failed") &&
+      error != httplib::Error::SSLLoadingCerts) {
     return absl::OkStatus();
   }
   return absl::PermissionDeniedError(

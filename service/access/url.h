@@ -22,4 +22,8 @@ std::optional<Url> ParseUrl(const std::string& text);
 // "host:port", or "[host]:port" for an IPv6 address.
 std::string HostAndPort(const std::string& host, int port);
 
+// As a part of a URL. A plus is not taken for a space.
+std::string PercentDecoded(const std::string& text);
+std::string PercentEncoded(std::string_view text);
+
 }  // namespace healthpill::access

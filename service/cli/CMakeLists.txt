@@ -12,7 +12,7 @@ add_library(healthpill_cli STATIC
   runs.cc selftest.cc serve.cc show.cc stores.cc watch.cc)
 target_link_libraries(healthpill_cli
   PUBLIC healthpill_server
-  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::httplib PkgConfig::re2 spdlog::spdlog)
+  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json httplib PkgConfig::re2 spdlog::spdlog)
 
 add_executable(healthpill main.cc)
 target_link_libraries(healthpill PRIVATE healthpill_cli spdlog::spdlog)

@@ -1,6 +1,7 @@
 #include "service/cli/csv.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
 #include <vector>

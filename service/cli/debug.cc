@@ -1,6 +1,7 @@
 #include "service/cli/debug.h"
 
 #include <fmt/ostream.h>
+#include <fmt/ranges.h>
 #include <httplib.h>
 
 #include <chrono>

@@ -2,8 +2,11 @@
 // alone.
 #pragma once
 
+#include <re2/re2.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <filesystem>
 #include <optional>
@@ -79,10 +82,25 @@ inline void AddRole(CLI::App& command, std::optional<Role>& role, const std::str
       ->type_name(absl::StrJoin(names, "|"));
 }
 
+// From "4096", "64k" or "1.5 GiB" to a number of bytes. Every unit is a power of 1,024.
+inline std::string InBytes(const std::string& typed) {
+  static const LazyRE2 kSize = {R"(\s*\+?(\d*\.?\d+)\s*(?:([kmgtpe])i?)?b?\s*)"};
+  long double number = 0;
+  std::string digits;
+  std::string unit;
+  if (RE2::FullMatch(absl::AsciiStrToLower(typed), *kSize, &digits, &unit) &&
+      CLI::detail::lexical_cast(digits, number)) {
+    number = std::ldexp(
+        number, unit.empty() ? 0 : 10 * static_cast<int>(1 + std::string("kmgtpe").find(unit)));
+    if (number < 0x1p63L) return std::to_string(static_cast<int64_t>(number));
+  }
+  throw CLI::ValidationError(typed + " is not a size such as 512MiB or 1.5GiB");
+}
+
 inline CLI::Option* AddSize(CLI::App& command, const std::string& flag, size_t& bytes,
                             const std::string& help) {
   return command.add_option(flag, bytes, help)
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false).description(""))
+      ->transform(InBytes)
       ->type_name("SIZE")
       ->default_str(std::to_string(bytes >> 20) + "MiB");
 }

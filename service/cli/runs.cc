@@ -1,6 +1,5 @@
 #include "service/cli/runs.h"
 
-#include <fmt/chrono.h>
 #include <fmt/ostream.h>
 
 #include <algorithm>
@@ -71,8 +70,7 @@ absl::Status PrintAttempts(store::Reader& reader, std::vector<store::StoredAttem
     const store::Digest all = digests[i].empty() ? store::Digest() : digests[i][0];
     fmt::print(terminal.out, kAttemptRow, attempt.rank, attempt.number, all.steps,
                all.steps == 0 ? "" : fmt::format("{}..{}", all.numbers.first, all.numbers.last),
-               all.records, all.bad_records,
-               fmt::format("{:%F %T}", fmt::localtime(attempt.last_write_us / 1'000'000)),
+               all.records, all.bad_records, LocalTime("%F %T", attempt.last_write_us),
                Printable(attempt.run));
     if (TrainerFacts::From(facts[i]).state == TrainerState::kStopped) {
       terminal.out << "      stopped without closing\n";

@@ -1,6 +1,7 @@
 #include "service/debugger/slice.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <limits>

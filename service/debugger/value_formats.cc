@@ -1,6 +1,7 @@
 #include "service/debugger/value_formats.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cmath>
 #include <vector>

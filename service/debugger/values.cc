@@ -1,5 +1,6 @@
 #include "service/debugger/values.h"
 
+#include <fmt/ranges.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>

@@ -364,6 +364,10 @@ absl::StatusOr<Diagnosis> Diagnose(store::Reader& reader,
                                    std::optional<int64_t> step) {
   const auto scope = reader.Consistently();
   if (attempts.empty()) return Diagnosis();
+  if (std::ranges::count(attempts, store::StoredAttempt::kPartlyDeleted,
+                         &store::StoredAttempt::thinned_steps) > 0) {
+    return Diagnosis{.run = attempts[0].run, .thinned_steps = store::StoredAttempt::kPartlyDeleted};
+  }
   if (step) {
     HP_ASSIGN_OR_RETURN(attempts, AsOfStep(reader, std::move(attempts), *step));
   }

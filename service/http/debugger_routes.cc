@@ -1,5 +1,6 @@
 // Each control of the debugger, as a POST that answers with the state after it.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

@@ -8,6 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "service/access/url.h"
 #include "service/model/limits.h"
 
 namespace healthpill::http {
@@ -40,7 +41,7 @@ bool ReadBody(const httplib::Request& raw, const httplib::ContentReader& read, s
     return size <= 16 * kMaxBodyBytes;
   };
   if (raw.is_multipart_form_data()) {
-    const auto begin_field = [&](const httplib::MultipartFormData& field) {
+    const auto begin_field = [&](const auto& field) {
       size += field.name.size() + sizeof field;
       if (size <= limit) text = &request.fields[field.name];
       return size <= limit;
@@ -73,7 +74,7 @@ std::string Cookie(const httplib::Request& raw, const std::string& name) {
 std::string TokenInQuery(const httplib::Request& raw) {
   for (absl::string_view field : absl::StrSplit(raw.target, absl::ByAnyChar("?&"))) {
     if (absl::ConsumePrefix(&field, "token=")) {
-      return httplib::detail::decode_url(std::string(field), /*convert_plus_to_space=*/false);
+      return access::PercentDecoded(std::string(field));
     }
   }
   return "";
@@ -110,8 +111,8 @@ void Router::Answer(const httplib::Request& raw, httplib::Response& response,
          fmt::format("the body is cut short, or is past the limit of {} bytes", kMaxBodyBytes));
   } else if (raw.path == prefix && !prefix.empty()) {
     // The page's URLs are relative, and so is this one, for a proxy's sake.
-    response.set_redirect(fmt::format(
-        "./{}/", httplib::detail::encode_query_param(prefix.substr(prefix.rfind('/') + 1))));
+    response.set_redirect(
+        fmt::format("./{}/", access::PercentEncoded(prefix.substr(prefix.rfind('/') + 1))));
   } else if (route == routes_.end()) {
     Fail(response, 404, fmt::format("there is nothing at {:?}", raw.path));
   } else if (route->method != (Writes(raw) ? raw.method : "GET")) {

@@ -7,6 +7,7 @@
 #include <list>
 
 #include "kernels/status_macros.h"
+#include "service/access/sockets.h"
 #include "service/http/router.h"
 #include "service/model/limits.h"
 
@@ -17,30 +18,51 @@ constexpr const char* kContentPolicy =
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data: blob:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'self'";
 
+// Newer versions of the library let a queue refuse a connection.
+using Enqueued = decltype(std::declval<httplib::TaskQueue>().enqueue({}));
+
 // With the library's pool, eight idle connections would keep everyone else waiting.
 class ThreadForEach final : public httplib::TaskQueue {
  public:
-  void enqueue(std::function<void()> connection) override {
-    for (auto wait = std::chrono::milliseconds(0);; wait = std::chrono::milliseconds(1)) {
-      std::this_thread::sleep_for(wait);
-      running_.remove_if([](const std::future<void>& each) {
-        return each.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-      });
-      if (running_.size() < kMaxHttpConnections) break;
+  explicit ThreadForEach(int port) : port_(port) {}
+
+  Enqueued enqueue(std::function<void()> connection) override {
+    while (IsFull()) {
+      access::ShutDownUnanswered(port_, kPatienceWhenFull);
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
     }
     running_.push_back(std::async(std::launch::async, std::move(connection)));
+    return static_cast<Enqueued>(true);
   }
 
   void shutdown() override { running_.clear(); }
 
  private:
+  static constexpr auto kPatienceWhenFull = std::chrono::seconds(1);
+
+  bool IsFull() {
+    running_.remove_if([](const std::future<void>& each) {
+      return each.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    });
+    return running_.size() >= kMaxHttpConnections;
+  }
+
+  const int port_;
   std::list<std::future<void>> running_;
 };
+
+bool KeyFitsCertificate(const access::Tls& tls) {
+  const std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> context(SSL_CTX_new(TLS_method()),
+                                                                  SSL_CTX_free);
+  return SSL_CTX_use_certificate_chain_file(context.get(), tls.certificate.c_str()) == 1 &&
+         SSL_CTX_use_PrivateKey_file(context.get(), tls.key.c_str(), SSL_FILETYPE_PEM) == 1 &&
+         SSL_CTX_check_private_key(context.get()) == 1;
+}
 
 absl::StatusOr<std::unique_ptr<httplib::Server>> MakeServer(const access::Tls& tls) {
   if (!tls.is_set()) return std::make_unique<httplib::Server>();
   auto server = std::make_unique<httplib::SSLServer>(tls.certificate.c_str(), tls.key.c_str());
-  if (server->is_valid() && SSL_CTX_check_private_key(server->ssl_context()) == 1) return server;
+  if (server->is_valid() && KeyFitsCertificate(tls)) return server;
   return absl::InvalidArgumentError(
       fmt::format("--tls_cert {:?} and --tls_key {:?} are not a certificate and its key, in PEM",
                   tls.certificate.string(), tls.key.string()));
@@ -59,7 +81,6 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options, Ro
     setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
     *listener = socket;
   });
-  server->new_task_queue = [] { return new ThreadForEach(); };
   // Or else the unread end of a refused body would be taken for a request, with headers of its own.
   server->set_keep_alive_max_count(1);
   server->set_tcp_nodelay(true);
@@ -76,6 +97,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options, Ro
         fmt::format("cannot listen on port {} of {}", options.port, options.host));
   }
   listen(*listener, SOMAXCONN);  // The library lets only five connections wait.
+  server->new_task_queue = [bound] { return new ThreadForEach(bound); };
 
   const auto router = std::make_shared<const Router>(options, bound, std::move(routes));
   const auto with_body = [router](const httplib::Request& request, httplib::Response& response,

@@ -1,6 +1,7 @@
 #include "service/model/record.h"
 
-#include <fmt/chrono.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -33,9 +34,17 @@ int64_t NowInMicroseconds() {
   return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
 }
 
+std::string LocalTime(const char* format, int64_t microseconds) {
+  const std::time_t seconds = microseconds / 1'000'000;
+  std::tm parts{};
+  localtime_r(&seconds, &parts);
+  std::array<char, 64> text{};
+  return {text.data(), std::strftime(text.data(), text.size(), format, &parts)};
+}
+
 std::string UniqueRunName(std::string_view stem) {
   std::random_device random;
-  return fmt::format("{}-{:%Y%m%d-%H%M%S}-{:06x}{:06x}", stem, fmt::localtime(std::time(nullptr)),
+  return fmt::format("{}-{}-{:06x}{:06x}", stem, LocalTime("%Y%m%d-%H%M%S", NowInMicroseconds()),
                      random() & 0xFFFFFF, random() & 0xFFFFFF);
 }
 

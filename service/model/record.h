@@ -44,6 +44,9 @@ struct Attempt {
 // On this machine's clock, since 1970.
 int64_t NowInMicroseconds();
 
+// `format` is as for strftime.
+std::string LocalTime(const char* format, int64_t microseconds);
+
 // Names an unnamed run: `stem`, the time, and enough random digits for all the nodes
 // of a cluster to begin in the same second.
 std::string UniqueRunName(std::string_view stem);

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "kernels/status_macros.h"
+#include "service/access/sockets.h"
 #include "service/ingest/wire/grpc.h"
 
 namespace healthpill::server {
@@ -38,6 +39,10 @@ void Configure(grpc::ServerBuilder& builder) {
   // Clients ping to find out whether we are still there.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kShortestPingMs);
+  // Newer versions turn calls away at random past 1,000 that wait, which would fail a training
+  // step.
+  builder.AddChannelArgument("grpc.server.max_pending_requests", 2 * kMaxStreams);
+  builder.AddChannelArgument("grpc.server.max_pending_requests_hard_limit", 2 * kMaxStreams);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kLongestIdleMs);
 }
 
@@ -57,6 +62,7 @@ absl::StatusOr<std::unique_ptr<GrpcPorts>> GrpcPorts::Open(const GrpcAddresses& 
     for (const auto& service : port.services) builder.RegisterService(service.get());
     port.server = builder.BuildAndStart();
     if (!port.server) return absl::UnavailableError(fmt::format("cannot listen on {}", address));
+    access::ProbeIdleConnections(port.number);
     ports->ports_.push_back(std::move(port));
     return absl::OkStatus();
   };

@@ -112,6 +112,12 @@ absl::Status Thinner::Thin(const std::stop_token& stop) {
     done = end;
     HP_ASSIGN_OR_RETURN(bytes, eraser_.Bytes());
   }
+  // Some trainers make up new names in each step.
+  HP_ASSIGN_OR_RETURN(const int64_t bytes_of_names, eraser_.BytesOfNames());
+  if (bytes_of_names > most_bytes_ / kSlackDivisor) {
+    HP_RETURN_IF_ERROR(eraser_.EraseUnusedNames());
+    HP_ASSIGN_OR_RETURN(bytes, eraser_.Bytes());
+  }
   if (bytes <= most_bytes_ || done > 0) return absl::OkStatus();
   return absl::ResourceExhaustedError(
       "all that is left is the steps around failures, the newest steps, graphs and source; raise "

@@ -5,5 +5,5 @@ add_library(healthpill_store STATIC
   sqlite/database.cc sqlite/eraser.cc sqlite/inserter.cc sqlite/reader.cc sqlite/schema.cc)
 target_link_libraries(healthpill_store
   PUBLIC absl::cleanup absl::flat_hash_map healthpill_model
-  PRIVATE healthpill_access nlohmann_json::nlohmann_json OpenSSL::SSL PkgConfig::httplib
+  PRIVATE healthpill_access nlohmann_json::nlohmann_json OpenSSL::SSL httplib
     PkgConfig::re2 spdlog::spdlog SQLite::SQLite3)

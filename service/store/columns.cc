@@ -1,6 +1,7 @@
 #include "service/store/columns.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <charconv>
 #include <nlohmann/json.hpp>

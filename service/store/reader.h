@@ -39,7 +39,9 @@ struct StoredAttempt : Attempt {
   int64_t last_write_us = 0;
   Drops drops;
   Gap gap;                    // All of them as one.
-  int64_t thinned_steps = 0;  // Removed to keep the store small.
+  int64_t thinned_steps = 0;  // Removed to keep the store small, or kPartlyDeleted.
+
+  static constexpr int64_t kPartlyDeleted = -1;
 };
 
 using AttemptSpan = std::span<const StoredAttempt>;

@@ -165,7 +165,11 @@ bool Writer::InsertPatiently(std::span<const Item> items) {
     }
     std::this_thread::sleep_for(options_.commit_delay);
   }
-  if (std::exchange(failing_since_, std::nullopt)) {
+  // A full disk may still have room for a gap's few bytes.
+  const auto is_record = [](const Item& item) {
+    return std::holds_alternative<Record>(item.entry);
+  };
+  if (std::ranges::any_of(items, is_record) && std::exchange(failing_since_, std::nullopt)) {
     spdlog::warn("the store is writing again; `healthpill runs` lists what it missed");
   }
   return true;

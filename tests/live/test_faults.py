@@ -169,9 +169,11 @@ def test_on_a_full_disk_training_wins_and_the_gap_is_recorded(serve):
     assert [row["run"] for row in server.pills()] == ["native"]
 
     wire.set_disk_full(server, False)
-    wait_until(lambda: "writing again" in server.log())
-    assert "discarded 60 records from step 0 to step 19" in server.command("runs").stdout
+    gap = "discarded 60 records from step 0 to step 19"
+    wait_until(lambda: gap in server.command("runs").stdout)
+    assert "writing again" not in server.log()  # A full disk may have had room for that.
     wire.call(server, LOG, [batch_of(1)])
+    assert server.log().count("writing again") == 1
     assert server.diagnose("--run", "native")["discarded"] is None
     assert [row["step"] for row in server.pills("--run", "native")] == [0, 1]
     wire.send_events(server, *step_of(20))
@@ -213,7 +215,7 @@ def test_a_read_only_store_is_refused_for_writing_and_still_read(serve, locked):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)
         binary = shutil.copy(HEALTHPILL, folder)
-        logdir = shutil.copytree(server.logdir, Path(folder, "logs"))
+        logdir = shutil.copytree(server.logdir, Path(folder, "logs?50%#"))
         for file in logdir.iterdir():
             file.chmod(0o444 if file.match(locked) else 0o666)
         logdir.chmod(0o555)
@@ -222,6 +224,10 @@ def test_a_read_only_store_is_refused_for_writing_and_still_read(serve, locked):
             assert str(target) in message
             assert "--logdir" in message
         pills = [binary, "pills", "--format", "jsonl", "--logdir", logdir]
+        assert len(subprocess.check_output(pills, **user).splitlines()) == 3
+        logdir.chmod(0o755)
+        (logdir / "healthpill.db-shm").unlink()  # Backups often leave it out.
+        logdir.chmod(0o555)
         assert len(subprocess.check_output(pills, **user).splitlines()) == 3
 
 

@@ -97,6 +97,14 @@ def test_native_names_and_shapes(capped):
     assert_ends_with("INVALID_ARGUMENT", f"limit of {NAME}", server, LOG, [batch])
 
 
+def test_an_acknowledgement_lists_only_the_first_refusals(capped):
+    server = capped(128)
+    tensors = [{"name": f"{number}" + "n" * 1000, "dtype": "unknown"} for number in range(5000)]
+    (answer,) = wire.send_batches(server, {"trainer": TRAINER, "steps": [{"tensors": tensors}]})
+    assert len(answer.refusals) == 100
+    assert wire.query(server, "SELECT count(*) FROM rejects") == [(5000,)]
+
+
 def test_metadata_that_is_long_or_deep_is_answered(capped):
     server = capped(128)
     deep = json.loads("[" * 40 + "]" * 40)

@@ -1,9 +1,13 @@
 """What stays in a store: thinning, deleting, and the stores of earlier versions."""
 
+import fcntl
+import os
 import random
 import re
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from math import inf, nan
 
 import wire
@@ -145,3 +149,72 @@ def test_a_trainer_whose_run_is_deleted_goes_on(serve):
     assert [row["step"] for row in server.pills()] == [1, 1, 2, 2]
     assert server.diagnose()["origin"]["tensor"] == "loss:0"
     wire.assert_sound(server)
+
+
+def test_names_that_no_step_has_any_more_are_freed(serve):
+    server = serve("--max_store_bytes", "1.5MiB")
+    for first in range(0, 800, 20):
+        names = {
+            step: [f"sample/{step}/{i}" for i in range(WIDTH)] for step in range(first, first + 20)
+        }
+        steps = [
+            {"number": step, "tensors": [scalar(name, 1) for name in own]}
+            for step, own in names.items()
+        ]
+        nodes = [{"name": name, "op": "Logged"} for own in names.values() for name in own]
+        wire.send_batches(
+            server, {"trainer": {"run": "job", "id": "job"}, "nodes": nodes, "steps": steps}
+        )
+    wait_until(lambda: store_bytes(server) <= 1.5 * MIB)
+    server.kill()
+    assert all(row["tensor"].startswith(f"sample/{row['step']}/") for row in server.pills())
+    wire.assert_sound(server)
+
+
+def test_a_delete_that_is_cut_short_says_so_and_can_be_finished(serve):
+    server = serve()
+    train(server, "old", range(100), fails_at=5)
+    server.kill()
+    with closing(sqlite3.connect(server.logdir / "healthpill.db")) as database:
+        database.execute(
+            "CREATE TRIGGER fault BEFORE DELETE ON attempts BEGIN SELECT RAISE(FAIL, 'cut'); END"
+        )
+        assert server.command("delete", "old").returncode == 2
+        database.execute("DROP TRIGGER fault")
+    for command in ("runs", "diagnose"):
+        said = server.command(command).stdout
+        assert "partly deleted" in said
+        assert "max_store_bytes" not in said
+    assert server.command("delete", "old").returncode == 0
+
+
+def test_a_commit_waits_while_another_writer_may_checkpoint(serve):
+    server = serve()
+    folder = os.open(server.logdir, os.O_RDONLY)
+    fcntl.flock(folder, fcntl.LOCK_EX)
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(train, server, "job", range(1))
+        wait_until(lambda: "another writer has locked it" in server.log())
+        assert whole_steps(server, "job") == set()
+        os.close(folder)
+    sending.result()
+    assert whole_steps(server, "job") == {0}
+
+
+def test_a_flipped_bit_in_the_steps_never_hides_a_failure(serve):
+    server = serve()
+    train(server, "job", range(600), fails_at=500)
+    server.process.terminate()
+    server.process.communicate()
+    file = server.logdir / "healthpill.db"
+    sound = file.read_bytes()
+    ((root,),) = wire.query(server, "SELECT rootpage FROM sqlite_schema WHERE name = 'steps'")
+    errors = []
+    for bit in range(8 * 16):  # The page's header, which counts its cells and points to them.
+        damaged = bytearray(sound)
+        damaged[(root - 1) * 4096 + bit // 8] ^= 1 << bit % 8
+        file.write_bytes(damaged)
+        result = server.command("diagnose")
+        assert result.returncode in (1, 2), (bit, result.stdout)
+        errors.append(result.stderr)
+    assert any("do not agree with its records" in error for error in errors)

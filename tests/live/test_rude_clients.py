@@ -1,8 +1,11 @@
 """Clients that vanish, stall or come again and again cost no lasting memory and delay nobody."""
 
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from math import inf
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,6 +106,38 @@ def test_idle_connections_hold_up_nobody(serve):
             stack.enter_context(wire.http_socket(server, b"GET /hea"))
         assert_others_are_served(server)
     wait_until(lambda: wire.descriptors(server) <= descriptors + 4)
+
+
+def test_slow_http_clients_make_way_when_there_are_too_many(serve):
+    wire.allow_many_sockets()
+    server = serve()
+    with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        slow = [stack.enter_context(wire.http_socket(server, b"GET /")) for _ in range(600)]
+        answer = pool.submit(wire.http, server, "/healthz")
+        while not answer.done():
+            for client in slow:
+                with suppress(OSError):
+                    client.send(b"x")
+            time.sleep(0.2)
+    assert answer.result() == (200, "ok\n")
+
+
+def test_the_kernel_probes_an_idle_trainers_host_within_a_minute(serve):
+    server = serve()
+
+    def seconds_until_probes():
+        tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
+        rows = [
+            row.split()
+            for table in filter(Path.exists, tables)
+            for row in table.read_text().splitlines()
+        ]
+        timers = [row[5] for row in rows if row[1].endswith(f":{server.port:04X}")]
+        return [int(timer[3:], 16) / 100 for timer in timers if timer.startswith("02:")]
+
+    with closing(wire.Socket(server.port)):
+        wait_until(seconds_until_probes)
+        assert max(seconds_until_probes()) <= 60
 
 
 def test_a_connection_for_each_step_leaves_memory_and_descriptors_flat(serve):

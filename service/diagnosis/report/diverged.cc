@@ -63,7 +63,7 @@ void AddDivergence(const Origin& origin, const DivergedLoss& loss, Report& repor
   if (!origin.why.empty()) report.Add("why", "Why", {{origin.why}});
   if (!origin.remedy.empty()) report.Add("remedy", "Remedy", {{origin.remedy}});
   if (origin.source) report.Add("source", "Source", SourceLines(*origin.source));
-  report.Add("loss", "Loss",
+  report.Add("loss", "Rise",
              {{fmt::format("from step {}, ", finding.first_step),
                Linked({.step = finding.first_step, .tensor = finding.tensor, .role = finding.role},
                       finding.rank),

@@ -35,6 +35,7 @@ Line Subjects(const std::vector<Record>& records, int64_t rank, size_t most = kM
 Lines CausesOfNoData(const Diagnosis& diagnosis) {
   if (!diagnosis.why_no_pills.empty())
     return {{"most tensors got no pill: " + diagnosis.why_no_pills}};
+  if (diagnosis.thinned_steps == store::StoredAttempt::kPartlyDeleted) return {};
   if (diagnosis.thinned_steps > 0) return {{"--max_store_bytes removed the step that you mean"}};
   return {{"the trainer has another address or port, or has not run a step yet"},
           {"HEALTHPILL_DISABLE is set, or include= matches nothing"},
@@ -270,6 +271,9 @@ Lines LossLines(const Drops& drops, const Gap& gap, int64_t thinned_steps) {
     lines.push_back({fmt::format(
         "the server discarded {} from step {} to step {}, since the store could not write: {}",
         Counted(gap.records, "record"), gap.first_step, gap.last_step, gap.cause)});
+  }
+  if (thinned_steps == store::StoredAttempt::kPartlyDeleted) {
+    lines.push_back({"it is partly deleted; to finish that, run `healthpill delete` again"});
   }
   if (thinned_steps > 0)
     lines.push_back({"--max_store_bytes removed " + Counted(thinned_steps, "step")});

@@ -302,11 +302,8 @@ absl::StatusOr<bool> Detector::EndedTraining(const Snapshot& now, size_t index,
       !skipped_steps_.empty() && std::ranges::all_of(loose_ends, is_gradient);
   if (index + 1 < steps_.size() || would_be_skipped) return false;
   // Only a trainer that shows its model's inputs says how each whole step ended.
-  const auto is_input = [&](const Record& record) {
-    return now.OpHas(record, op::kIsModelInput) && !IsOfEvaluation(record);
-  };
   return trainer.state == TrainerState::kStopped ||
-         (trainer.state == TrainerState::kClosed && std::ranges::any_of(now.records(), is_input));
+         (trainer.state == TrainerState::kClosed && now.HasTrainingInput());
 }
 
 absl::StatusOr<TrainerFacts> Detector::LoadTrainerFacts() {

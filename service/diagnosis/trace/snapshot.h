@@ -81,6 +81,12 @@ class Snapshot {
     return (has_all_edges() || !IsGradient(record.role)) && flow().Has(NodeOf(record), traits);
   }
 
+  bool HasTrainingInput() const {
+    return std::ranges::any_of(records(), [&](const Record& record) {
+      return OpHas(record, op::kIsModelInput) && !IsOfEvaluation(record);
+    });
+  }
+
   // What the trainer says made a record bad, or null.
   const Cause* CauseOf(const Record& record) const;
 

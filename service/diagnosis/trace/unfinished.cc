@@ -19,11 +19,7 @@ std::optional<UnfinishedStep> FindUnfinished(const Snapshot& now, int64_t rank,
                                  records.end());
   if (records.empty() || now.step().skipped.has_value()) return std::nullopt;
   // A client that closes may have logged a little after its last step, and begun no other.
-  const auto is_input = [&](const Record& record) {
-    return now.OpHas(record, op::kIsModelInput) && !IsOfEvaluation(record);
-  };
-  if (now.step().graph && !now.has_all_edges() && now.step().ended &&
-      std::ranges::none_of(records, is_input)) {
+  if (now.step().graph && !now.has_all_edges() && now.step().ended && !now.HasTrainingInput()) {
     return std::nullopt;
   }
   for (const Record* bad : now.newly_bad()) {

@@ -48,23 +48,24 @@ std::optional<Header> HeaderAtStartOf(std::string_view bytes) {
   return header;
 }
 
-bool Unpack(const Header& header, std::string_view payload, std::string& message,
-            v1::Batch& batch) {
+Piece::Kind Unpack(const Header& header, std::string_view payload, std::string& message,
+                   v1::Batch& batch) {
   uLongf size = header.message_bytes;
-  if (Crc(payload) != header.payload_crc || size > kMaxMessageBytes ||
-      size > kMostDeflateRatio * payload.size()) {
-    return false;
-  }
+  if (Crc(payload) != header.payload_crc || size > kMostDeflateRatio * payload.size())
+    return Piece::Kind::kDamage;
   message.resize(size);
   if (uncompress(reinterpret_cast<Bytef*>(message.data()), &size,
                  reinterpret_cast<const Bytef*>(payload.data()), payload.size()) != Z_OK ||
       size != message.size()) {
-    return false;
+    return Piece::Kind::kDamage;
   }
-  const bool is_within_limit =
-      size <= kMaxBatchParts ||
-      native::CheckParts(SliceReader(std::as_bytes(std::span(message)))).ok();
-  return is_within_limit && batch.ParseFromString(message) && batch.has_trainer();
+  if (size > kMaxBatchParts) {
+    const absl::Status parts = native::CheckParts(SliceReader(std::as_bytes(std::span(message))));
+    if (!parts.ok())
+      return absl::IsResourceExhausted(parts) ? Piece::Kind::kTooLarge : Piece::Kind::kDamage;
+  }
+  return batch.ParseFromString(message) && batch.has_trainer() ? Piece::Kind::kBatch
+                                                               : Piece::Kind::kDamage;
 }
 
 }  // namespace
@@ -82,10 +83,11 @@ absl::StatusOr<Piece> FrameReader::Read(uint64_t offset, v1::Batch& batch) {
   }
   const uint64_t end = offset + sizeof(Header) + header->payload_bytes;
   if (end > size_) return tail;
-  if (header->payload_bytes > kMaxMessageBytes) return Piece{Piece::Kind::kDamage, end};
+  if (std::max(header->payload_bytes, header->message_bytes) > kMaxMessageBytes) {
+    return Piece{Piece::Kind::kTooLarge, end};
+  }
   HP_RETURN_IF_ERROR(Load(offset + sizeof(Header), header->payload_bytes));
-  const bool is_batch = Unpack(*header, bytes_, message_, batch);
-  return Piece{is_batch ? Piece::Kind::kBatch : Piece::Kind::kDamage, end};
+  return Piece{Unpack(*header, bytes_, message_, batch), end};
 }
 
 absl::Status FrameReader::Load(uint64_t offset, uint64_t size) {

@@ -18,7 +18,8 @@ struct Piece {
   enum class Kind {
     kBatch,
     kDamage,
-    kTail,  // No more than a frame that was cut short, or that is still being written.
+    kTooLarge,  // A sound frame that is past the limits of a batch.
+    kTail,      // No more than a frame that was cut short, or that is still being written.
   };
 
   Kind kind;

@@ -28,12 +28,16 @@ std::string OwnPidSpace() {
   return boot.empty() || error ? "" : boot + " " + space.string();
 }
 
-Fact DamageFact(const RankFile& file, uint64_t begin, uint64_t end, size_t earlier) {
+Fact DamageFact(const RankFile& file, uint64_t begin, const Piece& piece, size_t earlier) {
   const std::string path = file.path.string();
+  const std::string fault = piece.kind == Piece::Kind::kTooLarge
+                                ? fmt::format("is past a batch's limits of {} bytes and {} parts",
+                                              kMaxMessageBytes, kMaxBatchParts)
+                                : "is damaged";
   return {std::string(Fact::kBlindSpot),
           earlier < kMostDamageNamed
-              ? fmt::format("{} is damaged from byte {} to byte {}, and what it held there is lost",
-                            path, begin, end)
+              ? fmt::format("{} {} from byte {} to byte {}, and what it held there is lost", path,
+                            fault, begin, piece.end)
               : fmt::format("{} is damaged in yet more places", path)};
 }
 
@@ -45,9 +49,9 @@ absl::Status ReadFrames(const RankFile& file, native::Stream& stream, Cursor& cu
     HP_ASSIGN_OR_RETURN(const Piece piece, frames.Read(cursor.offset, batch));
     if (piece.kind == Piece::Kind::kTail) return absl::OkStatus();
     const uint64_t begin = std::exchange(cursor.offset, piece.end);
-    if (piece.kind == Piece::Kind::kDamage || batch.trainer().id() != file.id) {
+    if (piece.kind != Piece::Kind::kBatch || batch.trainer().id() != file.id) {
       if (const size_t earlier = cursor.damage.size(); earlier <= kMostDamageNamed) {
-        damage.push_back(DamageFact(file, begin, piece.end, earlier));
+        damage.push_back(DamageFact(file, begin, piece, earlier));
         cursor.damage.push_back(begin);
       }
       continue;

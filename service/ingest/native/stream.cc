@@ -214,10 +214,12 @@ void Stream::Refuse(Reject reject) {
         "run {:?}, rank {}: {:?} gets no pill: {:?} (any more are left to `healthpill runs`)",
         attempt_->run, attempt_->rank, reject.tensor, reject.reason);
   }
-  v1::Refusal& refusal = *acknowledgement_.add_refusals();
-  refusal.set_step(reject.step.value_or(0));
-  refusal.set_tensor(reject.tensor);
-  refusal.set_reason(reject.reason);
+  if (acknowledgement_.refusals_size() < kMaxRefusalsListed) {
+    v1::Refusal& refusal = *acknowledgement_.add_refusals();
+    refusal.set_step(reject.step.value_or(0));
+    refusal.set_tensor(reject.tensor);
+    refusal.set_reason(reject.reason);
+  }
   backend_.writer.Write(attempt_, std::move(reject));
 }
 

@@ -17,7 +17,11 @@ namespace {
 
 // Without an error collector, protobuf logs each of the many fields that we do not know.
 struct FirstError : google::protobuf::io::ErrorCollector {
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+  void RecordError(int line, int, absl::string_view message) override {
+#else
   void AddError(int line, int, const std::string& message) override {
+#endif
     if (text.empty()) text = fmt::format("line {}: {:?}", line + 1, message);
   }
 

@@ -6,8 +6,15 @@
 
 #include <atomic>
 #include <mutex>
+#include <string_view>
 
 #include "absl/synchronization/mutex.h"
+
+#ifdef HEALTHPILL_GRPC_LOGS_TO_ABSEIL
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "absl/log/log_sink_registry.h"
+#endif
 
 namespace healthpill::wire {
 namespace {
@@ -15,13 +22,29 @@ namespace {
 constexpr int kMostLinesLogged = 20;
 
 // Anyone who connects can make gRPC log, and put text of their own in the line.
-void LogForGrpc(gpr_log_func_args* line) {
+void LogForGrpc(std::string_view line) {
   static std::atomic<int64_t> lines = 0;
   if (const int64_t count = ++lines; count <= kMostLinesLogged) {
-    spdlog::warn("gRPC: {:?}{}", line->message,
-                 count == kMostLinesLogged ? " (no more are logged)" : "");
+    spdlog::warn("gRPC: {:?}{}", line, count == kMostLinesLogged ? " (no more are logged)" : "");
   }
 }
+
+#ifdef HEALTHPILL_GRPC_LOGS_TO_ABSEIL
+struct GrpcLog final : absl::LogSink {
+  void Send(const absl::LogEntry& entry) override { LogForGrpc(entry.text_message()); }
+};
+
+void TakeOverLog() {
+  absl::InitializeLog();
+  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kError);
+  absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
+  absl::AddLogSink(new GrpcLog());
+}
+#else
+void TakeOverLog() {
+  gpr_set_log_function([](gpr_log_func_args* line) { LogForGrpc(line->message); });
+}
+#endif
 
 }  // namespace
 
@@ -31,7 +54,7 @@ void KeepGrpcRunning() {
     // Debian's abseil checks each of gRPC's locks for deadlocks, at a tenth of a small message's
     // cost.
     absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-    gpr_set_log_function(LogForGrpc);
+    TakeOverLog();
     grpc_init();
   });
 }

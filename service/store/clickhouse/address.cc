@@ -28,10 +28,6 @@ std::string Escaped(const std::string& text) {
                                     {":", "%3A"}});
 }
 
-std::string Unescaped(const std::string& text) {
-  return httplib::detail::decode_url(text, /*convert_plus_to_space=*/false);
-}
-
 absl::Status ReadOptions(const std::string& query, Address& address) {
   httplib::Params options;
   httplib::detail::parse_query_text(query, options);
@@ -69,11 +65,12 @@ absl::StatusOr<Address> Address::Parse(const std::string& text) {
         "the URL is not like clickhouse://host:8123/database; a folder goes in --logdir");
   }
   const bool tls = url->scheme.ends_with('s');
-  Address address{.tls = tls,
-                  .user = Unescaped(url->user),
-                  .host = url->host,
-                  .port = url->port.value_or(tls ? kSecurePort : kPlainPort),
-                  .database = url->path.empty() ? "healthpill" : Unescaped(url->path.substr(1))};
+  Address address{
+      .tls = tls,
+      .user = access::PercentDecoded(url->user),
+      .host = url->host,
+      .port = url->port.value_or(tls ? kSecurePort : kPlainPort),
+      .database = url->path.empty() ? "healthpill" : access::PercentDecoded(url->path.substr(1))};
   HP_RETURN_IF_ERROR(ReadOptions(url->query, address));
   return address;
 }

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
+#include <future>
 #include <set>
 #include <utility>
 
@@ -19,13 +20,18 @@ namespace {
 
 constexpr auto kLongestConnect = std::chrono::seconds(2);
 constexpr auto kLongestQuery = std::chrono::minutes(5);
+// A query may be slow, so while it runs, pings tell whether its server is still at work.
+constexpr auto kPauseBeforeAPing = std::chrono::seconds(3);
+constexpr int kMostMissedPings = 4;
 constexpr size_t kLongestError = 400;
 
-// Without the first, an error could come in the middle of an answer that had begun well. The others
-// make room for long lists of ids.
-constexpr const char* kQuerySettings =
-    "wait_end_of_query=1&max_query_size=100000000&max_ast_elements=10000000&"
-    "max_expanded_ast_elements=10000000";
+// Without the first, an error could come in the middle of an answer that had begun well. The next
+// three make room for long lists of ids, and the last two give up on a shard that hangs.
+Client::Parameters QuerySettings() {
+  return {{"wait_end_of_query", "1"},       {"max_query_size", "100000000"},
+          {"max_ast_elements", "10000000"}, {"max_expanded_ast_elements", "10000000"},
+          {"receive_timeout", "15"},        {"connections_with_failover_max_tries", "1"}};
+}
 
 // While it lives, a server that hangs up on this thread causes an error, and does not end the
 // process. Commands keep the signal for their output, so that `| head` stops them.
@@ -96,7 +102,6 @@ Client::Client(Address address)
   const std::string user =
       address_.user.empty() ? FromEnvironment("CLICKHOUSE_USER", "default") : address_.user;
   http_->set_basic_auth(user, FromEnvironment("CLICKHOUSE_PASSWORD", ""));
-  http_->set_url_encode(false);
   http_->set_tcp_nodelay(true);
   http_->set_connection_timeout(kLongestConnect);
   http_->set_read_timeout(kLongestQuery);
@@ -105,10 +110,10 @@ Client::Client(Address address)
 
 Client::~Client() = default;
 
-absl::Status Client::Run(const std::string& sql) { return Post(kQuerySettings, sql).status(); }
+absl::Status Client::Run(const std::string& sql) { return Post(QuerySettings(), sql).status(); }
 
 absl::Status Client::ForEach(const std::string& sql, absl::FunctionRef<void(Rows&)> read_row) {
-  HP_ASSIGN_OR_RETURN(const std::string answer, Post(kQuerySettings, sql + " FORMAT RowBinary"));
+  HP_ASSIGN_OR_RETURN(const std::string answer, Post(QuerySettings(), sql + " FORMAT RowBinary"));
   Rows rows(answer);
   while (!rows.empty()) read_row(rows);
   if (!rows.is_torn()) return absl::OkStatus();
@@ -118,8 +123,7 @@ absl::Status Client::ForEach(const std::string& sql, absl::FunctionRef<void(Rows
 
 absl::Status Client::Insert(const std::string& table, const std::string& rows) {
   const std::string sql = fmt::format("INSERT INTO {} FORMAT RowBinary", table);
-  return Post("insert_distributed_sync=1&query=" + httplib::detail::encode_query_param(sql), rows)
-      .status();
+  return Post({{"insert_distributed_sync", "1"}, {"query", sql}}, rows).status();
 }
 
 absl::Status Client::Ping() {
@@ -134,9 +138,21 @@ absl::Status Client::Ping() {
 
 void Client::Abort() { http_->stop(); }
 
-absl::StatusOr<std::string> Client::Post(const std::string& parameters, const std::string& body) {
-  const NoSigpipe no_sigpipe;
-  httplib::Result result = http_->Post("/?" + parameters, body, "application/octet-stream");
+absl::StatusOr<std::string> Client::Post(const Parameters& parameters, const std::string& body) {
+  std::future<httplib::Result> answer = std::async(std::launch::async, [&] {
+    const NoSigpipe no_sigpipe;
+    return http_->Post(httplib::append_query_params("/", parameters), body,
+                       "application/octet-stream");
+  });
+  for (int missed = 0; answer.wait_for(kPauseBeforeAPing) != std::future_status::ready;) {
+    missed = Client(address_).Ping().ok() ? 0 : missed + 1;
+    if (missed < kMostMissedPings) continue;
+    const NoSigpipe no_sigpipe;
+    Abort();
+    return absl::UnavailableError(
+        fmt::format("ClickHouse at {} has stopped answering", address_.ToString()));
+  }
+  httplib::Result result = answer.get();
   if (!result) return NoAnswer(address_, result.error());
   if (result->status != 200) return Refusal(address_, *result);
   return std::move(result->body);

@@ -1,6 +1,7 @@
 // Speaks to ClickHouse's HTTP interface.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -26,6 +27,8 @@ std::string Quote(std::string_view text, char mark = '\'');
 // kPermissionDenied for what the user or the certificate may not do.
 class Client {
  public:
+  using Parameters = std::multimap<std::string, std::string>;
+
   explicit Client(Address address);
   ~Client();
 
@@ -46,7 +49,7 @@ class Client {
   void Abort();
 
  private:
-  absl::StatusOr<std::string> Post(const std::string& parameters, const std::string& body);
+  absl::StatusOr<std::string> Post(const Parameters& parameters, const std::string& body);
 
   const Address address_;
   const std::unique_ptr<httplib::ClientImpl> http_;

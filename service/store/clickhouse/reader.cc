@@ -1,6 +1,7 @@
 #include "service/store/clickhouse/reader.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>

@@ -2,10 +2,15 @@
 
 #include <fmt/format.h>
 #include <sqlite3.h>
+#include <sys/file.h>
+#include <unistd.h>
 
+#include <cerrno>
 #include <chrono>
 #include <limits>
 #include <thread>
+
+#include "absl/strings/str_replace.h"
 
 namespace healthpill::store::sqlite {
 
@@ -16,6 +21,21 @@ int WaitForLock(void* /*context*/, int tries) {
   constexpr int kMostTries = 4000;
   std::this_thread::sleep_for(std::chrono::microseconds(500));
   return tries < kMostTries ? 1 : 0;
+}
+
+// SQLite keeps the log's index in a file beside it, which a read-only copy may lack and cannot be
+// given. Nothing can be writing to such a copy, so it needs no locks, and the index can be in
+// memory.
+bool IsFrozenCopy(const std::filesystem::path& file) {
+  return ::access((file.string() + "-shm").c_str(), F_OK) != 0 &&
+         ::access(file.parent_path().c_str(), W_OK) != 0;
+}
+
+std::string UriOf(const std::string& file, bool is_frozen) {
+  const std::string uri =
+      "file://" + absl::StrReplaceAll(file, {{"%", "%25"}, {"?", "%3F"}, {"#", "%23"}});
+  if (!is_frozen) return uri;
+  return uri + (::access((file + "-wal").c_str(), F_OK) == 0 ? "?vfs=unix-none" : "?immutable=1");
 }
 
 }  // namespace
@@ -55,15 +75,16 @@ std::optional<std::string> Row::OptionalText() {
 
 void Database::Closer::operator()(sqlite3* connection) const { sqlite3_close_v2(connection); }
 void Database::Closer::operator()(sqlite3_stmt* statement) const { sqlite3_finalize(statement); }
+void Database::Closer::operator()(DIR* folder) const { closedir(folder); }
 
 absl::StatusOr<Database> Database::Open(const std::filesystem::path& path, Access access) {
   const int mode =
       access == Access::kRead ? SQLITE_OPEN_READONLY : SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE;
-  // Absolute, so that a folder named "file:..." is not taken for a URI.
   const std::string file = std::filesystem::absolute(path);
+  const bool is_frozen = access == Access::kRead && IsFrozenCopy(file);
   sqlite3* connection = nullptr;
-  const int result =
-      sqlite3_open_v2(file.c_str(), &connection, mode | SQLITE_OPEN_NOMUTEX, nullptr);
+  const int result = sqlite3_open_v2(UriOf(file, is_frozen).c_str(), &connection,
+                                     mode | SQLITE_OPEN_NOMUTEX | SQLITE_OPEN_URI, nullptr);
   Database database;
   database.connection_.reset(connection);
   if (result != SQLITE_OK) {
@@ -75,6 +96,9 @@ absl::StatusOr<Database> Database::Open(const std::filesystem::path& path, Acces
     return absl::PermissionDeniedError(
         fmt::format("{:?} is read-only; pick another folder with --logdir", file));
   }
+  if (access == Access::kWrite)
+    database.folder_.reset(opendir(std::filesystem::path(file).parent_path().c_str()));
+  if (is_frozen) database.RunScript("PRAGMA locking_mode = EXCLUSIVE");
   sqlite3_busy_handler(connection, WaitForLock, nullptr);
   // With the log's files left in place, a reader needs no right to write to the folder.
   int persist = 1;
@@ -113,7 +137,29 @@ void Database::Check(int result) {
                                       sqlite3_errmsg(connection_.get()))));
 }
 
+void Database::NoteDamage(std::string_view what) {
+  status_.Update(absl::DataLossError(
+      fmt::format("{:?} is damaged: {}", sqlite3_db_filename(connection_.get(), "main"), what)));
+}
+
+bool Database::TakeTurn() {
+  for (int tries = 0;
+       folder_ && flock(dirfd(folder_.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+       ++tries) {
+    if (WaitForLock(nullptr, tries) == 0) return false;
+  }
+  return true;
+}
+
+void Database::EndTurn() {
+  if (folder_) flock(dirfd(folder_.get()), LOCK_UN);
+}
+
 absl::Status Database::Transact(absl::FunctionRef<void()> work) {
+  if (!TakeTurn()) {
+    return absl::UnavailableError(fmt::format("{:?}: another writer has locked it",
+                                              sqlite3_db_filename(connection_.get(), "main")));
+  }
   Run("BEGIN IMMEDIATE");
   work();
   Run("COMMIT");
@@ -122,6 +168,7 @@ absl::Status Database::Transact(absl::FunctionRef<void()> work) {
     Run("ROLLBACK");
     TakeStatus().IgnoreError();  // SQLite may have rolled back by itself.
   }
+  EndTurn();
   return status;
 }
 
@@ -135,10 +182,12 @@ void Database::EndReading() {
 }
 
 void Database::Checkpoint() {
+  if (!TakeTurn()) return;
   sqlite3_busy_handler(connection_.get(), nullptr, nullptr);
   RunScript("PRAGMA wal_checkpoint(TRUNCATE)");
   TakeStatus().IgnoreError();  // The log is as safe a place.
   sqlite3_busy_handler(connection_.get(), WaitForLock, nullptr);
+  EndTurn();
 }
 
 void Binder::Bind(Blob blob) {

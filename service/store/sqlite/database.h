@@ -1,6 +1,8 @@
 // Owners for SQLite's handles.
 #pragma once
 
+#include <dirent.h>
+
 #include <concepts>
 #include <cstdint>
 #include <filesystem>
@@ -130,6 +132,9 @@ class Database {
   // By the last statement.
   int changed_rows() const;
 
+  // For what SQLite itself does not notice.
+  void NoteDamage(std::string_view what);
+
   // Returns the error, if any, and clears it.
   absl::Status TakeStatus() { return std::exchange(status_, absl::OkStatus()); }
 
@@ -144,12 +149,19 @@ class Database {
   struct Closer {
     void operator()(sqlite3* connection) const;
     void operator()(sqlite3_stmt* statement) const;
+    void operator()(DIR* folder) const;
   };
+
+  // Before 3.51.3, SQLite can lose pages if one connection commits as another begins a checkpoint.
+  // So writers take turns at both, by a lock on the file's folder.
+  bool TakeTurn();
+  void EndTurn();
 
   sqlite3_stmt* Prepare(const char* sql);
   bool Step(sqlite3_stmt* statement);
   void Check(int result);
 
+  std::unique_ptr<DIR, Closer> folder_;  // Only of a writer.
   std::unique_ptr<sqlite3, Closer> connection_;
   std::unordered_map<const char*, std::unique_ptr<sqlite3_stmt, Closer>> statements_;
   absl::Status status_;

@@ -5,6 +5,8 @@
 #include <chrono>
 #include <thread>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "kernels/status_macros.h"
 #include "service/store/sqlite/schema.h"
 
@@ -12,7 +14,9 @@ namespace healthpill::store::sqlite {
 namespace {
 
 constexpr int64_t kRecordsInATurn = 20'000;  // Some 30 ms of work.
+constexpr int64_t kNamesInATurn = 5000;
 constexpr int64_t kCostOfAStep = 10;
+constexpr int64_t kBytesBesideAName = 80;  // In its row and its index.
 constexpr auto kPauseBetweenTurns = std::chrono::milliseconds(3);
 
 }  // namespace
@@ -51,8 +55,10 @@ absl::Status Eraser::Thin(const StoredAttempt& attempt, std::span<const StoredSt
             "WHERE attempt_id = ? AND step = ?",
             attempt.id, step);
       }
-      database_.Run("UPDATE attempts SET thinned_steps = thinned_steps + ? WHERE id = ?", count,
-                    attempt.id);
+      database_.Run(
+          "UPDATE attempts SET thinned_steps = thinned_steps + ? WHERE id = ? AND thinned_steps >= "
+          "0",
+          count, attempt.id);
       steps = steps.subspan(count);
     }));
   }
@@ -60,9 +66,15 @@ absl::Status Eraser::Thin(const StoredAttempt& attempt, std::span<const StoredSt
 }
 
 absl::Status Eraser::EraseRun(AttemptSpan attempts, Reader& reader) {
+  HP_RETURN_IF_ERROR(TakeTurn([&] {
+    for (const StoredAttempt& attempt : attempts) {
+      database_.Run("UPDATE attempts SET thinned_steps = ? WHERE id = ?",
+                    StoredAttempt::kPartlyDeleted, attempt.id);
+    }
+  }));
   for (const StoredAttempt& attempt : attempts) {
-    HP_ASSIGN_OR_RETURN(const std::vector<StoredStep> steps, reader.Steps(attempt));
-    HP_RETURN_IF_ERROR(Thin(attempt, steps));
+    // A run whose steps are damaged goes in one turn.
+    HP_RETURN_IF_ERROR(Thin(attempt, reader.Steps(attempt).value_or(std::vector<StoredStep>())));
     HP_RETURN_IF_ERROR(TakeTurn([&] {
       std::vector tables = {"records", "leaps",      "steps",   "graphs",
                             "nodes",   "tracebacks", "sources", "rejects"};
@@ -80,6 +92,65 @@ absl::Status Eraser::EraseRun(AttemptSpan attempts, Reader& reader) {
   }
   database_.Checkpoint();
   return absl::OkStatus();
+}
+
+absl::StatusOr<int64_t> Eraser::BytesOfNames() {
+  return database_.Checked(database_.Int(
+      "SELECT ifnull(sum(length(run) + 2 * length(name)), 0) + ? * count(*) FROM tensors",
+      kBytesBesideAName));
+}
+
+// The records are read without the writer's lock, and with it only those that have come since.
+absl::Status Eraser::EraseUnusedNames() {
+  absl::flat_hash_map<std::pair<int64_t, int64_t>, int64_t> records_read;  // By attempt and step.
+  absl::flat_hash_set<int64_t> used;
+  const auto read_new_records = [&] {
+    database_.ForEach("SELECT attempt_id, step, records FROM steps", [&](Row row) {
+      const std::pair key{row.Int(), row.Int()};
+      const int64_t records = row.Int();
+      if (std::exchange(records_read[key], records) == records) return;
+      database_.ForEach(
+          "SELECT tensor_id FROM records WHERE attempt_id = ? AND step = ?",
+          [&](Row record) { used.insert(record.Int()); }, key.first, key.second);
+    });
+  };
+  read_new_records();
+  std::vector<int64_t> ids;
+  database_.ForEach("SELECT id FROM tensors", [&](Row row) { ids.push_back(row.Int()); });
+  HP_RETURN_IF_ERROR(database_.TakeStatus());
+  std::erase_if(ids, [&](int64_t id) { return used.contains(id); });
+  while (!ids.empty()) {
+    HP_RETURN_IF_ERROR(TakeTurn([&] {
+      read_new_records();
+      for (int64_t left = kNamesInATurn; left > 0 && !ids.empty(); --left, ids.pop_back()) {
+        if (!used.contains(ids.back())) EraseName(ids.back());
+      }
+    }));
+  }
+  return absl::OkStatus();
+}
+
+// With the nodes that describe it, if it is the last of its name.
+void Eraser::EraseName(int64_t id) {
+  std::string run;
+  std::string name;
+  database_.ForEach(
+      "DELETE FROM tensors WHERE id = ? RETURNING run, name",
+      [&](Row row) {
+        run = row.Text();
+        name = row.Text();
+      },
+      id);
+  if (database_.Int("SELECT count(*) FROM tensors WHERE run = ? AND name = ?", run, name) > 0)
+    return;
+  database_.Run(
+      "DELETE FROM nodes WHERE attempt_id IN (SELECT id FROM attempts WHERE run = ?) AND graph = 0 "
+      "AND name = ?",
+      run, name);
+  database_.Run(
+      "DELETE FROM tracebacks WHERE attempt_id IN (SELECT id FROM attempts WHERE run = ?) AND node "
+      "= ?",
+      run, name);
 }
 
 absl::Status Eraser::TakeTurn(absl::FunctionRef<void()> work) {

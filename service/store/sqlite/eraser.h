@@ -25,12 +25,19 @@ class Eraser {
   // Removes these steps' records, and counts them as thinned.
   absl::Status Thin(const StoredAttempt& attempt, std::span<const StoredStep> steps);
 
-  // If this is cut short, what is left is a run with fewer steps.
+  // Roughly the least that the tensors' names take.
+  absl::StatusOr<int64_t> BytesOfNames();
+
+  // Removes the names that no record has any more. It reads every record.
+  absl::Status EraseUnusedNames();
+
+  // If this is cut short, what is left is marked as partly deleted.
   absl::Status EraseRun(AttemptSpan attempts, Reader& reader);
 
  private:
   explicit Eraser(Database database) : database_(std::move(database)) {}
 
+  void EraseName(int64_t id);
   absl::Status TakeTurn(absl::FunctionRef<void()> work);
 
   Database database_;

@@ -1,6 +1,7 @@
 #include "service/store/sqlite/inserter.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

@@ -17,6 +17,7 @@ namespace {
 
 // Reading this many records takes as long as a seek.
 constexpr int64_t kSeekCost = 8;
+constexpr int64_t kMostBadRecordsCounted = 100'000;
 
 // Only the counts tell what is known: NULL in a REAL column means NaN.
 Summary ReadSummary(Row& row) {
@@ -77,6 +78,8 @@ class SqliteReader final : public Reader {
   Lists<StoredStep> StepsOfEach(AttemptSpan attempts, Interval numbers) override {
     return Collect<StoredStep>(attempts, [&](const StoredAttempt& attempt, auto& steps) {
       ForEachStepRow(attempt, numbers, [&](Row row) { steps.push_back(ReadStep(row)); });
+      if (numbers.first == Interval().first && numbers.last == Interval().last)
+        CheckAgainstRecords(attempt, steps);
     });
   }
 
@@ -258,6 +261,33 @@ class SqliteReader final : public Reader {
     std::vector<std::vector<T>> lists(keys.size());
     for (size_t i = 0; i < keys.size(); ++i) fill(keys[i], lists[i]);
     return database_.Checked(std::move(lists));
+  }
+
+  // SQLite has no checksums, and one flipped bit can hide most of a table, and a failure with it.
+  // An outbox has steps and no records.
+  void CheckAgainstRecords(const StoredAttempt& attempt, const std::vector<StoredStep>& steps) {
+    static const std::string kCountBad = fmt::format(
+        "SELECT count(*) FROM (SELECT 1 FROM records INDEXED BY bad_records WHERE attempt_id = ? "
+        "AND {} LIMIT ?)",
+        kIsBadSql);
+    std::optional<int64_t> last;
+    database_.ForEach(
+        "SELECT max(step) FROM records WHERE attempt_id = ?",
+        [&](Row row) { last = row.OptionalInt(); }, attempt.id);
+    if (!last) return;
+    int64_t bad_records = 0;
+    for (const StoredStep& step : steps)
+      bad_records =
+          std::min(kMostBadRecordsCounted,
+                   bad_records + std::clamp<int64_t>(step.bad_records, 0, kMostBadRecordsCounted));
+    const bool agree =
+        std::ranges::is_sorted(steps, {}, &Step::number) &&
+        std::ranges::binary_search(steps, *last, {}, &Step::number) &&
+        database_.Int(kCountBad.c_str(), attempt.id, kMostBadRecordsCounted) == bad_records;
+    if (agree) return;
+    database_.NoteDamage(
+        fmt::format("the steps of run {:?}, rank {}, do not agree with its records", attempt.run,
+                    attempt.rank));
   }
 
   template <class Visitor>
