@@ -15,9 +15,10 @@ target_link_libraries(_native PRIVATE healthpill::kernels rt)
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 
-set(messages ${package}/v1/collector_pb2.py)
+# Code that a new protoc generates would need an equally new protobuf in the trainer.
+set(messages ${package}/collector.descriptor)
 add_custom_command(OUTPUT ${messages}
-  COMMAND ${Protobuf_PROTOC_EXECUTABLE} -I ${PROJECT_SOURCE_DIR}/proto --python_out .
+  COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR}/proto --descriptor_set_out ${messages}
     healthpill/v1/collector.proto
   DEPENDS ${PROJECT_SOURCE_DIR}/proto/healthpill/v1/collector.proto)
 add_custom_target(python_package ALL DEPENDS _native ${messages})
@@ -26,6 +27,7 @@ file(MAKE_DIRECTORY ${package})
 file(GLOB modules CONFIGURE_DEPENDS healthpill/*)
 foreach(module ${modules})
   cmake_path(GET module FILENAME name)
+  file(REMOVE_RECURSE ${package}/${name})
   file(CREATE_LINK ${module} ${package}/${name} SYMBOLIC)
 endforeach()
 
@@ -34,7 +36,7 @@ file(CREATE_LINK ../../bin ${package}/bin SYMBOLIC)
 
 if(SKBUILD)
   install(TARGETS _native DESTINATION healthpill COMPONENT wheel)
-  install(FILES ${messages} DESTINATION healthpill/v1 COMPONENT wheel)
+  install(FILES ${messages} DESTINATION healthpill COMPONENT wheel)
   install(TARGETS healthpill DESTINATION healthpill/bin COMPONENT wheel)
   install(PROGRAMS ${PROJECT_SOURCE_DIR}/cmake/launcher.py RENAME healthpill
     DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)

@@ -181,11 +181,18 @@ class Link:
         while not self._stopped.is_set():
             self._hurry.clear()
             self._tick()
+            while len(self.nodes) - nodes_sent > _wire.MOST_NODES_IN_A_BATCH:
+                batch, end = _wire.Batch(), nodes_sent + _wire.MOST_NODES_IN_A_BATCH
+                _wire.add_nodes(batch, self.nodes[nodes_sent:end], files_sent)
+                self._transport.send(batch.SerializeToString())
+                nodes_sent = end
             with self._changed:
                 self._outbox.sort()
                 parts = self._unacknowledged or self._outbox.take(_BATCH_SIZE)
                 self._unacknowledged = parts
                 nodes, notes = self.nodes[nodes_sent:], self.notes[self._notes_sent :]
+                if len(nodes) > _wire.MOST_NODES_IN_A_BATCH:
+                    continue
                 is_last = self._is_closing and self._outbox.is_sorted and not self._outbox.size
                 batch = _wire.Batch(drops=self._drops(), closing=is_last and not self._has_closed)
             has_news = batch.closing or batch.drops.tensors > self._reported_drops

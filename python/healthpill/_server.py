@@ -24,6 +24,7 @@ import grpc  # noqa: E402
 grpc.insecure_channel("localhost").close()  # Starts gRPC, and connects to nothing.
 if not _is_users_choice:
     del os.environ[_FORK_SUPPORT]
+_STARTED_IN = None if os.environ.get(_FORK_SUPPORT, "0").lower() in ("1", "true") else os.getpid()
 
 _RETRY_PAUSE = 0.25
 _TLS_RETRY_PAUSE = 2.0  # Each try parses all the authorities.
@@ -43,6 +44,11 @@ class Server:
     heartbeat_seconds = math.inf  # The stream itself shows that we live.
 
     def __init__(self, settings: Settings, trainer: Any) -> None:
+        if _STARTED_IN not in (None, os.getpid()):
+            raise RuntimeError(
+                "healthpill cannot reach a server from this process, which was forked after its "
+                "parent had started gRPC; give a logdir, or start the process with 'spawn'"
+            )
         has_tls = settings.address.startswith(TLS_SCHEME)
         self.name = f"the server at {settings.address}"
         self.retry_seconds = _TLS_RETRY_PAUSE if has_tls else _RETRY_PAUSE

@@ -61,7 +61,7 @@ def resolve(
         raise ValueError("pills go to a server or to files, so give address= or logdir=, not both")
     folder = "" if address else os.fspath(logdir or "").strip() or _variable("HEALTHPILL_LOGDIR")
     has_server = not disabled and not folder
-    named = (run or "").strip() or _variable("HEALTHPILL_RUN")
+    named = ("" if run is None else str(run)).strip() or _variable("HEALTHPILL_RUN")
     return Settings(
         address=_clean_address(str(address or _variable("HEALTHPILL_ADDRESS")))
         if has_server
@@ -98,10 +98,15 @@ def _token() -> str:
     return token
 
 
-def _at_least(least: int, name: str, value: int) -> int:
-    if operator.index(value) < least:
+def _at_least(least: int, name: str, typed: int | str) -> int:
+    """Text is taken too, as it comes from the environment or a command line."""
+    try:
+        value = int(typed) if isinstance(typed, str) else operator.index(typed)
+    except ValueError:
+        raise ValueError(f"{name} is {typed!r}, and must be a whole number") from None
+    if value < least:
         raise ValueError(f"{name} is {value}, and must be {least} or more")
-    return operator.index(value)
+    return value
 
 
 def _clean_address(typed: str) -> str:

@@ -16,6 +16,7 @@ __all__ = ["Acknowledgement", "Batch", "Trainer"]
 
 METHOD = "/healthpill.v1.Collector/Log"
 _LARGEST_SOURCE = 1 << 20
+MOST_NODES_IN_A_BATCH = 4096
 
 
 def utf8(text: str) -> bytes:

@@ -12,13 +12,18 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
+import wire
+from conftest import wait_until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from healthpill.v1.collector_pb2 import Acknowledgement, Batch
 
 import healthpill
+from healthpill._recorder import Recorder
+from healthpill._records import Node, Outcome, Role
+from healthpill._settings import resolve
+from healthpill.v1.collector_pb2 import Acknowledgement, Batch
 from reference import assert_pill_of
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*_*.py"))
@@ -218,4 +223,54 @@ def test_each_example_runs_and_is_diagnosed(serve, example):
     server = serve()
     result = run_python(server, example)
     assert result.returncode == 0, result.stderr
+    assert server.diagnose()["verdict"] == "nonfinite"
+
+
+def test_options_are_taken_as_people_give_them(files):
+    for run, rank in ((Path("sweep/lr 3"), "1"), (42, np.int64(2))):
+        with healthpill.Client(logdir=files.logdir, run=run, rank=rank, every=" 1") as client:
+            client.log(0, {"loss": 1.0})
+    assert {(row["run"], row["rank"]) for row in files.pills()} == {("sweep/lr 3", 1), ("42", 2)}
+    with pytest.raises(ValueError, match="rank is 'first'"):
+        healthpill.Client(logdir=files.logdir, rank="first")
+
+
+FORKING = """
+import multiprocessing, sys, numpy, healthpill
+
+def log(**where):
+    try:
+        with healthpill.Client(**where, run="child") as client:
+            client.log(0, {"x": numpy.ones(1 << 22)})
+    except RuntimeError as error:
+        print(error)
+
+with healthpill.Client(sys.argv[1], run="parent") as client:
+    client.log(0, {"x": numpy.ones(1 << 22)})
+    client.flush()
+    for where in ({"logdir": sys.argv[2]}, {"address": sys.argv[1]}):
+        child = multiprocessing.get_context("fork").Process(target=log, kwargs=where)
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+"""
+
+
+def test_a_forked_child_can_write_a_file_and_is_told_why_it_cannot_send(serve, files):
+    server = serve()
+    command = [sys.executable, "-c", FORKING, server.address, server.logdir]
+    assert "forked" in subprocess.check_output(command, text=True, timeout=60)
+    assert sorted(row["run"] for row in server.pills()) == ["child", "parent"]
+
+
+def test_an_outline_too_large_for_one_batch_is_sent_in_many(serve):
+    server = serve()
+    recorder = Recorder(resolve(server.address, "wide"))
+    for number in range(30_000):
+        recorder.describe(Node(f"n{number}", "Add", inputs=("x",) * 40))
+    recorder.record("loss", Role.ACTIVATION, np.nan)
+    recorder.end_step(Outcome.APPLIED)
+    wait_until(recorder.flush)
+    recorder.close()
+    assert wire.query(server, "SELECT count(*) FROM nodes") == [(30_000,)]
     assert server.diagnose()["verdict"] == "nonfinite"

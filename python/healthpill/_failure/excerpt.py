@@ -71,10 +71,14 @@ class Excerpt:
             self.is_due = False
         if sum(map(len, self._frames)) > _MOST_BYTES:
             self._forget_frames()
-        batch, fresh = _wire.Batch(), nodes[self._nodes_written :]
-        _wire.add_nodes(batch, fresh, self._files_written)
-        self._nodes_written += len(fresh)
-        self._frames.append(self._framer.frame(_wire.encode(batch, [], notes)))
+        while fresh := nodes[
+            self._nodes_written : self._nodes_written + _wire.MOST_NODES_IN_A_BATCH
+        ]:
+            batch = _wire.Batch()
+            _wire.add_nodes(batch, fresh, self._files_written)
+            self._nodes_written += len(fresh)
+            self._frames.append(self._framer.frame(batch.SerializeToString()))
+        self._frames.append(self._framer.frame(_wire.encode(_wire.Batch(), [], notes)))
         self._frames += (self._framer.frame(_wire.encode(_wire.Batch(), [each])) for each in parts)
         last = self._framer.frame(_wire.Batch(closing=is_closed).SerializeToString())
         return b"".join([*self._frames, last])
