@@ -24,7 +24,7 @@ endif()
 # fuzz/run.sh builds these itself, with clang. This puts them in clang-tidy's list.
 find_package(nlohmann_json REQUIRED)
 add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL
-  fuzz/file_targets.cc fuzz/main.cc fuzz/text_targets.cc fuzz/wire_targets.cc)
+  fuzz/file_targets.cc fuzz/main.cc fuzz/rank_file_target.cc fuzz/text_targets.cc fuzz/wire_targets.cc)
 target_link_libraries(fuzz_targets
   PRIVATE healthpill_proto healthpill_tfdbg nlohmann_json::nlohmann_json)
 

@@ -17,10 +17,9 @@ namespace {
 // NOLINTBEGIN(concurrency-mt-unsafe): there is one thread.
 Target ChooseTarget() {
   const std::map<std::string, Target (*)()> targets = {
-      {"condition", ConditionTarget}, {"dumps", DumpsTarget},
-      {"event", EventTarget},         {"events_file", EventsFileTarget},
-      {"graph", GraphTarget},         {"metadata", MetadataTarget},
-      {"slice", SliceTarget},         {"sources", SourcesTarget}};
+      {"condition", ConditionTarget},    {"dumps", DumpsTarget}, {"event", EventTarget},
+      {"events_file", EventsFileTarget}, {"graph", GraphTarget}, {"metadata", MetadataTarget},
+      {"rank_file", RankFileTarget},     {"slice", SliceTarget}, {"sources", SourcesTarget}};
   const char* name = std::getenv("FUZZ_TARGET");
   Require(name != nullptr && targets.contains(name), "FUZZ_TARGET names a target");
   Target target = targets.at(name)();

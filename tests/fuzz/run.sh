@@ -14,7 +14,7 @@ readonly out=build/fuzz
 # The executions of the short run: a second or two for each target.
 declare -rA runs=(
   [condition]=5000 [dumps]=1000 [event]=5000 [events_file]=2000
-  [graph]=2000 [metadata]=1500 [slice]=3000 [sources]=2000
+  [graph]=2000 [metadata]=1500 [rank_file]=3000 [slice]=3000 [sources]=2000
 )
 
 # Recording where each block was allocated is slow. Repeating a failure by itself shows it.
@@ -35,19 +35,21 @@ build() {
   local sanitize="-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
   local parsers libraries
   mkdir -p "$out"
-  protoc --cpp_out "$out" proto/tensorflow/{debug_service,event,graph}.proto
+  protoc --cpp_out "$out" proto/tensorflow/{debug_service,event,graph}.proto proto/healthpill/v1/collector.proto
   compile parsers "$sanitize -fsanitize=fuzzer-no-link" \
     service/ingest/tfdbg/{data_type,dumps,event,events_file,graph,metadata,sources}.cc \
-    service/debugger/{condition,slice}.cc service/model/{json,name_pattern,record}.cc \
+    service/debugger/{condition,slice}.cc service/model/{cause,json,name_pattern,record}.cc \
+    service/ingest/files/frames.cc service/ingest/native/{batch,tensor}.cc \
     kernels/dtype.cc &
   parsers=$!
   # Coverage of the oracles would only mislead the fuzzer.
   compile targets "$sanitize" tests/fuzz/*.cc
   compile protos -w proto/tensorflow/{debug_service,event,graph}.pb.cc
+  compile collector -w proto/healthpill/v1/collector.pb.cc
   wait "$parsers"
-  read -ra libraries <<<"$(pkg-config --libs absl_statusor absl_strings protobuf re2 spdlog)"
+  read -ra libraries <<<"$(pkg-config --libs absl_statusor absl_strings protobuf re2 spdlog zlib)"
   # Of the copies of an inline function the first is kept, which should be the one with coverage.
-  "$compiler" -fsanitize=fuzzer,address,undefined "$out"/{parsers,targets,protos}.o \
+  "$compiler" -fsanitize=fuzzer,address,undefined "$out"/{parsers,targets,protos,collector}.o \
     "${libraries[@]}" -o "$out/fuzzer"
 }
 

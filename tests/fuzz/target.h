@@ -22,6 +22,7 @@ Target SliceTarget();
 Target ConditionTarget();
 Target DumpsTarget();
 Target EventsFileTarget();
+Target RankFileTarget();
 
 inline void Require(bool holds, const char* property) {
   if (holds) return;
