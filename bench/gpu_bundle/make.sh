@@ -1,41 +1,34 @@
 #!/usr/bin/env bash
-# make.sh BUILD PACKAGE BUNDLE: gathers the programs that need a real GPU, with their libraries, and
+# make.sh TOOLCHAIN BUILD BUNDLE: gathers the programs that need a real GPU, with their libraries, and
 # the Python package. The bundle is laid out as a checkout is, so its scripts also run from one.
 set -euo pipefail
-readonly build=$1 package=$2 bundle=$3
-readonly programs=(bin/healthpill bench/kernel_bench tests/real_gpu_test)
-readonly binaries=("${programs[@]}" python/healthpill/_native.abi3.so)
+readonly toolchain=$1 build=$2 bundle=$3
+readonly binaries=(bin/healthpill bench/kernel_bench tests/real_gpu_test python/healthpill/_native.abi3.so)
 readonly most_mib=50
 
-# The driver's library is built against the target's own glibc, so that one cannot come along.
-libraries_beyond_glibc() {
-  ldd "$@" | awk '$2 == "=>" && $1 !~ /^(ld-linux|lib(c|dl|m|pthread|resolv|rt)\.so)/ { print $3 }' | sort -u
-}
-
 rm -rf "$bundle"
-mkdir -p "$bundle"/{bench/gpu_bundle,build/{lib,python}}
+mkdir -p "$bundle"/{bench/gpu_bundle,build/python}
 cp bench/{gpu_rows,language_models,servers,table}.py "$bundle/bench"
 cp bench/gpu_bundle/*.py "$bundle/bench/gpu_bundle"
 cp bench/gpu_bundle/run "$bundle"
-tar -C "$package/.." --exclude healthpill/bin --dereference -c healthpill | tar -C "$bundle/build/python" -x
+tar -C "$build/python" --exclude healthpill/bin --exclude '*.so' --exclude __pycache__ --dereference \
+  -c healthpill | tar -C "$bundle/build/python" -x
 ln -s ../../bin "$bundle/build/python/healthpill/bin"
-find "$bundle" -name __pycache__ -prune -exec rm -r {} +
-for program in "${programs[@]}"; do
-  install -D --strip "$build/$program" "$bundle/build/$program"
-done
-tar -C "$build/tests" -czf "$bundle/captures.tar.gz" captures
 for binary in "${binaries[@]}"; do
-  binary=$bundle/build/$binary
-  libraries_beyond_glibc "$binary" | xargs cp --target-directory "$bundle/build/lib"
-  libraries=$(realpath --relative-to "$(dirname "$binary")" "$bundle/build/lib")
-  patchelf --force-rpath --set-rpath "\$ORIGIN/$libraries" "$binary"
+  install -D --strip "$build/$binary" "$bundle/build/$binary"
 done
+python cmake/portable.py "$toolchain" gather "$bundle/build/lib" "${binaries[@]/#/$bundle/build/}"
 
-# A copy elsewhere must start, and take nothing but glibc from this machine.
+# `run` unpacks these.
+cp -r "$build/tests/captures" "$bundle/build/tests"
+tar -C "$bundle/build" -czf "$bundle/packed.tar.gz" --remove-files lib tests/captures
+
+# A copy elsewhere must start, and take nothing from the toolchain.
 elsewhere=$(mktemp -d)
 trap 'rm -rf "$elsewhere"' EXIT
 cp -r "$bundle"/. "$elsewhere"
-if libraries_beyond_glibc "${binaries[@]/#/$elsewhere/build/}" | grep -v "^$elsewhere/"; then
+tar -C "$elsewhere/build" -xzf "$bundle/packed.tar.gz"
+if ldd "${binaries[@]/#/$elsewhere/build/}" | grep -F -e "$toolchain" -e libstdc++ -e 'not found'; then
   echo "the bundle lacks the libraries above" >&2
   exit 1
 fi

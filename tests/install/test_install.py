@@ -1,23 +1,33 @@
 """Uses what `./dev package` made as a user would, away from the checkout."""
 
+import itertools
 import json
 import os
 import re
 import shutil
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import zipfile
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import wire
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 BUILD = ROOT / "build"
 
-# What every manylinux system has.
-BASE_LIBRARY = re.compile(r"(ld-linux.*|lib(c|dl|gcc_s|m|pthread|rt|stdc\+\+|z))\.so")
+OLDEST_PYTHON, NEWEST_PYTHON = (
+    ROOT / f".portable/{each}/bin/python" for each in ("3.10", "newest")
+)
+
+# What every manylinux system has, but for the C++ runtime, which may be too old.
+BASE_LIBRARY = re.compile(r"(ld-linux.*|lib(c|dl|gcc_s|m|pthread|resolv|rt|z))\.so")
 
 
 def run(*command, status=0):
@@ -48,32 +58,38 @@ def _away_from_the_checkout(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def wheel():
-    return only(BUILD.glob("dist/*.whl"))
+    return only(BUILD.glob("dist/*abi3*.whl"))
 
 
-@pytest.fixture(scope="module")
-def venv(tmp_path_factory, wheel):
+@pytest.fixture(scope="module", params=[OLDEST_PYTHON, NEWEST_PYTHON], ids=["oldest", "newest"])
+def venv(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("venv").resolve()
-    run(sys.executable, "-m", "venv", "--without-pip", folder)
-    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
-    run(*pip, "install", "--no-compile", wheel)
+    run(request.param, "-m", "venv", "--without-pip", folder)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install"]
+    pip += ["--no-compile", "--only-binary=:all:"]
+    run(*pip, "--no-index", "--no-deps", "--find-links", BUILD / "dist", "healthpill")
+    run(*pip, "healthpill")  # For what it depends on.
     return folder
 
 
 @pytest.fixture
 def server(venv):
-    """The process of the installed command, and its address."""
     command = [venv / "bin/healthpill", "serve", "--logdir=logs", "--port=0", "--debugger_port=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            addresses = (re.search(r"grpc://(\S+)", line) for line in process.stdout)
-            yield process, next(filter(None, addresses))[1]
+            banner = "".join(
+                itertools.takewhile(lambda line: "healthpill pills" not in line, process.stdout)
+            )
+            address, page = (
+                re.search(rf"{each}://([\d.:]+)", banner)[1] for each in ("grpc", "http")
+            )
+            yield SimpleNamespace(process=process, address=address, page=page)
         finally:
             process.kill()
 
 
 def test_the_wheel_alone_names_where_a_run_went_wrong(venv, server):
-    process, address = server
+    process, address = server.process, server.address
     run(venv / "bin/python", shutil.copy(HERE / "trainer.py", "."), address)
     process.terminate()
     assert process.wait(60) == 0
@@ -82,14 +98,52 @@ def test_the_wheel_alone_names_where_a_run_went_wrong(venv, server):
     assert (origin["tensor"], origin["step"]) == ("loss", 3)
 
 
+def test_watch_needs_no_compiler_and_no_other_program(venv):
+    shutil.copy(HERE / "trainer.py", ".")
+    run(
+        "env",
+        "-i",
+        f"PATH={venv}/bin",
+        f"TMPDIR={Path.cwd()}",
+        "healthpill",
+        "watch",
+        "--",
+        "python",
+        "trainer.py",
+        "",
+    )
+    ask = "import healthpill; print(healthpill.diagnose('healthpill-logs'))"
+    assert "went wrong at step 3" in run(venv / "bin/python", "-c", ask).stdout
+
+
+def test_auditwheel_finds_each_wheel_fit_for_glibc_2_28(wheel):
+    wheels = sorted(BUILD.glob("dist/*.whl"))
+    assert [each.name.split("-", 2)[2] for each in wheels] == [
+        f"{tag}-manylinux_2_28_x86_64.whl" for tag in ("cp310-cp310", "cp311-cp311", "cp312-abi3")
+    ]
+    shown = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel).stdout.split())
+    assert int(re.search(r'platform tag: "manylinux_2_(\d+)_x86_64"', shown)[1]) <= 28
+
+
 def test_the_command_becomes_the_program_and_loads_the_wheels_own_libraries(venv, server):
-    process = Path("/proc", str(server[0].pid))
+    process = Path("/proc", str(server.process.pid))
     assert (process / "exe").resolve() == only(venv.glob("lib/*/*/healthpill/bin/healthpill"))
     mapped = re.findall(r"/\S+\.so[.\d]*$", (process / "maps").read_text(), re.MULTILINE)
     libraries = set(map(Path, mapped))
     for name in ("libgrpc", "libprotobuf", "libabsl"):
         assert any(path.name.startswith(name) for path in libraries)
     assert not from_the_system(libraries, venv)
+
+
+def test_its_libraries_hold_neither_a_huge_message_nor_endless_headers(server):
+    with closing(wire.Socket(int(server.address.split(":")[1]))) as client:
+        stream = client.open(wire.SEND_EVENTS)
+        client.send(stream, b"\0" + struct.pack(">I", 3 << 30))
+        client.send(stream, bytes(200 * wire.MIB))
+        assert stream in client.endings
+    with socket.create_connection(server.page.split(":")) as client, pytest.raises(ConnectionError):
+        client.sendall(b"GET / HTTP/1.1\r\n" + b"a: b\r\n" * 20 * wire.MIB)
+    assert wire.memory(server, "VmHWM") < 64 * wire.MIB
 
 
 def test_the_command_ends_quietly_when_its_reader_has_gone(venv):
@@ -113,13 +167,18 @@ def test_the_wheel_has_machine_code_for_each_generation_of_card(venv):
         assert set(re.findall(r"sm_(\d+)", listing.stdout)) == {"75", "80", "90", "100", "120"}
 
 
-def test_the_wheel_has_the_licence_of_each_library_in_it(wheel):
+def test_the_wheel_has_its_libraries_licences(wheel):
     with zipfile.ZipFile(wheel) as archive:
-        names = {Path(name).name for name in archive.namelist()}
-    bundled = from_the_system(libraries_of(BUILD / "bin/healthpill"), BUILD)
-    owners = run("dpkg-query", "--search", *(f"*/{path.name}" for path in bundled)).stdout
-    packages = {line.partition(":")[0] for line in owners.splitlines()}
-    assert {f"{package}.copyright" for package in packages} | {"Apache-2.0"} <= names
+        licensed = set(re.findall(r"/licenses/([^/]+)/.", "\n".join(archive.namelist())))
+    libraries = {
+        "libabseil",
+        "libgrpc",
+        "libhwy",
+        "libprotobuf",
+        "libstdcxx",
+        "openssl",
+    }
+    assert libraries | {"cpp-httplib", "cuda-cudart-static_linux-64", "nanobind"} <= licensed
 
 
 def test_the_deb_holds_the_program_and_asks_for_its_libraries(wheel):

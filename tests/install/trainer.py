@@ -6,7 +6,7 @@ import numpy as np
 
 import healthpill
 
-with healthpill.Client(sys.argv[1], run="installed") as client:
+with healthpill.Client(sys.argv[1] or None, run="installed") as client:
     for step in range(5):
         margin = np.full(4, 2.5 - step, np.float32)
         client.log(step, {"margin": margin, "loss": np.log(margin)})
