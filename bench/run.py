@@ -222,6 +222,15 @@ def store() -> Iterator[Row]:
     yield row("the same, now cached", "ms", "cached_history_seconds", 1e3, at_most(300))
     yield row("diagnosis", "ms", "diagnosis_seconds", 1e3, at_most(1000))
 
+    # In a process of its own, since a spawned one would import this one's frameworks.
+    with servers.healthpill() as server:
+        seconds = float(
+            output_of(sys.executable, servers.BENCH / "python_clients.py", server.address)
+        )
+        rate = server.stored_records() / seconds / 1e3
+    alone = sizes["small"]["pills_per_second"] / 1e3
+    yield Row("From two Python clients into the store", "k/s", rate, "the store alone", alone)
+
 
 def files() -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=BUILD) as folder:

@@ -20,6 +20,9 @@ DISCOUNT = 0.98
 class Cart:
     """The equations are those of Barto, Sutton and Anderson (1983)."""
 
+    _state: list[float]
+    _steps: int
+
     def __init__(self) -> None:
         self._reset()
 
@@ -41,16 +44,16 @@ class Cart:
         return has_fallen
 
     def _reset(self) -> None:
-        self._state: list[float] = (0.1 * torch.rand(4) - 0.05).tolist()
+        self._state = (0.1 * torch.rand(4) - 0.05).tolist()
         self._steps = 0
 
 
 def _balances(model: nn.Module) -> Check:
     """A random policy drops the pole every 22 steps."""
 
-    @torch.no_grad()
     def check(losses: list[float]) -> None:
         cart = Cart()
+        model.requires_grad_(False)
         falls = sum(cart.push(int(model(cart.observe())[0, :2].argmax())) for _ in range(1000))
         require_above("the steps between falls", 1000 / (1 + falls), 50)
 
