@@ -227,7 +227,9 @@ def test_the_page_trades_the_token_for_a_cookie_over_tls(browser, secure):
         (cookie,) = page.context.cookies()
         assert (cookie["httpOnly"], cookie["secure"]) == (True, True)
         page.reload()
-        page.get_by_role("button", name="Pause", exact=True).click()
+        assert page.evaluate(
+            "fetch('api/debugger/pause', {method: 'POST', body: '{}'}).then(r => r.ok)"
+        )
         expect(page.locator("#order")).to_have_text("TensorFlow will pause")
 
 

@@ -39,8 +39,8 @@ def test_a_step_is_recorded_in_order_with_numpys_values(serve, run_eagerly):
     assert_close(found["hidden/kernel", "local_gradient"], gradient)
     assert_close(found["hidden/kernel", "gradient"], clipped)
     assert_close(found["hidden/kernel", "weight"], kernel - 0.1 * clipped)
-    assert [row["tensor"] for row in rows[:9]] == [
-        *("input", "target", "hidden", "head", "loss"),
+    assert [row["tensor"] for row in rows[:10]] == [
+        *("learning_rate", "input", "target", "hidden", "head", "loss"),
         *("head/bias", "head/kernel", "hidden/bias", "hidden/kernel"),
     ]
     assert server.diagnose()["verdict"] == "healthy"
@@ -223,3 +223,13 @@ def test_a_string_tensor_is_recorded_without_a_pill(serve):
         client.log(0, {"words": tf.constant(["a", "b"])})
     (row,) = server.pills()
     assert (row["dtype"], row["shape"], row["nan"]) == ("string", [2], None)
+
+
+@pytest.mark.parametrize(("activation", "kinds"), [("softmax", []), (None, ["target_mismatch"])])
+def test_logits_that_are_taken_for_probabilities_get_a_warning(files, activation, kinds):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input([X.shape[1]]), keras.layers.Dense(3, activation)])
+    model.compile("adam", "categorical_crossentropy")
+    callback = healthpill.keras.Callback(logdir=files.logdir)
+    model.fit(X, np.eye(3)[X[:, :3].argmax(1)], BATCH, 4, verbose=0, callbacks=[callback])
+    assert [each["kind"] for each in files.diagnose()["warnings"]][:1] == kinds

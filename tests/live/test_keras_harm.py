@@ -63,7 +63,7 @@ def test_a_step_that_fails_is_sent_as_far_as_it_got(serve):
     model.compile("sgd", "mse", run_eagerly=True)
     with pytest.raises(tf.errors.InvalidArgumentError):
         fit(model, watch(server))
-    assert [row["tensor"] for row in server.pills()] == ["input", "target", "log"]
+    assert [row["tensor"] for row in server.pills()] == ["learning_rate", "input", "target", "log"]
     assert "call" not in vars(check)
 
 

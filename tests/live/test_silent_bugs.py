@@ -243,3 +243,13 @@ def test_the_trainer_and_the_server_each_report_a_divergence_once(serve, caplog)
     wait_until(lambda: "diverged at step 100" in server.log())
     assert [each["verdict"] for each in given] == ["diverged"]
     assert caplog.text.count("diverged at step") == server.log().count("diverged at step") == 1
+
+
+@pytest.mark.parametrize(("seeds", "kinds"), [((0, 1), []), ((0, 0), ["same_data"])])
+def test_replicas_that_get_the_same_batches_are_found(files, seeds, kinds):
+    for rank, seed in enumerate(seeds):
+        torch.manual_seed(seed)
+        with healthpill.Client(logdir=files.logdir, run="job", rank=rank) as client:
+            for step in range(12):
+                client.log(step, {"batch": torch.randn(8, 4), "params": torch.arange(4.0) + step})
+    assert [each["kind"] for each in files.diagnose()["warnings"]] == kinds

@@ -58,6 +58,7 @@ def test_each_pill_shows_its_tensor_before_in_place_ops_overwrite_it(serve):
         expected[name, "weight"] = weight
         for moment in ("exp_avg", "exp_avg_sq"):
             expected[f"{name}:{moment}", "optimizer"] = optimizer.state[weight][moment]
+    expected["learning_rate", "other"] = torch.tensor(1e-3, dtype=torch.float64)
     rows = server.pills()
     assert counts(rows) == Counter(expected.keys())
     for key, row in by_key(rows).items():

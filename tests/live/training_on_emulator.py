@@ -51,7 +51,7 @@ def test_gpt2_has_the_references_pills_and_its_fault_is_found(serve):
     by_key = {(row["tensor"], row["role"]): row for row in rows}
     for key, tensor in of_step_1.items():
         assert_pill_of(tensor.float().numpy(), by_key[key])
-    assert {row["device"] for row in rows} == {"cuda:0"}
+    assert {row["device"] for row in rows if row["tensor"] != "learning_rate"} == {"cuda:0"}
     # All weights take one launch, all their gradients another, and an activation's ops one more.
     activations = sum(row["role"] == "activation" for row in rows)
     assert launches <= len(rows) - 2 * len(list(job.model.parameters())) + 2 + activations
