@@ -1,4 +1,4 @@
-// The shapes of the server's answers, as docs/http.md gives them. Only the type checker reads this.
+// The shapes of the server's answers. Only the type checker reads this.
 
 /** @typedef {number | string | null} Figure A string is "NaN", "Infinity" or "-Infinity". */
 /** @typedef {"nan" | "neg_inf" | "negative" | "zero" | "positive" | "pos_inf"} Part */
@@ -46,7 +46,11 @@
  *   role: string, points: [number, number][]}} Curve
  */
 /** @typedef {{first: number, last: number, harmful: boolean, skipped: boolean}} Column */
-/** @typedef {{magnitude: (number | null)[], harmful: number[], expected: number[]}} Cells */
+/**
+ * Each list has an entry for each column. `magnitude` holds whichever measure was asked for, or for
+ * a rank the share of bad records. The others add up 1 for NaN, 2 for -Inf and 4 for +Inf.
+ * @typedef {{magnitude: (number | null)[], harmful: number[], expected: number[]}} Cells
+ */
 /** @typedef {{name: string, op: string | null, role?: string | null}} Neighbour */
 /** @typedef {{file: string, line: number, first_line: number, lines: string[]}} Source */
 
