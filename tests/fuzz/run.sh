@@ -39,7 +39,7 @@ build() {
   compile parsers "$sanitize -fsanitize=fuzzer-no-link" \
     service/ingest/tfdbg/{data_type,dumps,event,events_file,graph,metadata,sources}.cc \
     service/debugger/{condition,slice}.cc service/model/{cause,json,name_pattern,record}.cc \
-    service/ingest/files/frames.cc service/ingest/native/{batch,tensor}.cc \
+    service/ingest/files/frames.cc service/ingest/native/{batch,tensor}.cc service/model/loss/*.cc \
     kernels/dtype.cc &
   parsers=$!
   # Coverage of the oracles would only mislead the fuzzer.
@@ -47,7 +47,7 @@ build() {
   compile protos -w proto/tensorflow/{debug_service,event,graph}.pb.cc
   compile collector -w proto/healthpill/v1/collector.pb.cc
   wait "$parsers"
-  read -ra libraries <<<"$(pkg-config --libs absl_statusor absl_strings protobuf re2 spdlog zlib)"
+  read -ra libraries <<<"$(pkg-config --libs absl_statusor absl_str_format absl_strings protobuf re2 spdlog zlib)"
   # Of the copies of an inline function the first is kept, which should be the one with coverage.
   "$compiler" -fsanitize=fuzzer,address,undefined "$out"/{parsers,targets,protos,collector}.o \
     "${libraries[@]}" -o "$out/fuzzer"

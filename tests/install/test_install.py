@@ -65,7 +65,7 @@ def wheel():
 def venv(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("venv").resolve()
     run(request.param, "-m", "venv", "--without-pip", folder)
-    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install"]
+    pip = [request.param, "-m", "pip", "--python", folder / "bin/python", "install"]
     pip += ["--no-compile", "--only-binary=:all:"]
     run(*pip, "--no-index", "--no-deps", "--find-links", BUILD / "dist", "healthpill")
     run(*pip, "healthpill")  # For what it depends on.
@@ -123,6 +123,15 @@ def test_auditwheel_finds_each_wheel_fit_for_glibc_2_28(wheel):
     ]
     shown = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel).stdout.split())
     assert int(re.search(r'platform tag: "manylinux_2_(\d+)_x86_64"', shown)[1]) <= 28
+
+
+def test_the_program_runs_on_glibc_2_28_itself(venv, tmp_path):
+    toolchain = ROOT / ".portable/toolchain"
+    glibc = only(toolchain.glob("*/sysroot/lib64"))
+    for name in ("libgcc_s.so.1", "libz.so.1"):  # This machine's need its own glibc.
+        shutil.copy(toolchain / "lib" / name, tmp_path)
+    loader = [glibc / "ld-2.28.so", "--library-path", f"{glibc}:{tmp_path}"]
+    assert "went wrong" in run(*loader, only(venv.glob("lib/*/*/healthpill/bin/*")), "demo").stdout
 
 
 def test_the_command_becomes_the_program_and_loads_the_wheels_own_libraries(venv, server):
