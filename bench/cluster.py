@@ -1,9 +1,10 @@
 """A simulated job of 1,024 ranks, in ClickHouse and in SQLite."""
 
 import json
-import os
+import re
 import subprocess
 import tempfile
+import time
 import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -46,12 +47,16 @@ def _thousands_read_a_second(place: str) -> float:
 def _comparison(store: list[str]) -> tuple[float, float]:
     """Its seconds, and its peak memory in MiB."""
     start = timeit.default_timer()
-    command = [str(HEALTHPILL), "compare", "wide", "ragged", *store]
-    process = os.posix_spawn(command[0], command, {}, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)])
-    _, status, usage = os.wait4(process, 0)
-    if status != 0:
+    peak_kib = 0
+    with subprocess.Popen([HEALTHPILL, "compare", "wide", "ragged", *store], stdout=2) as process:
+        # The kernel's own count for a child begins at its parent's size.
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak_kib = max([peak_kib, *map(int, re.findall(r"VmHWM:\s+(\d+)", status))])
+            time.sleep(0.1)
+    if process.returncode != 0:
         raise RuntimeError("the runs are the same, and were not found to be")
-    return timeit.default_timer() - start, usage.ru_maxrss / 1024
+    return timeit.default_timer() - start, peak_kib / 1024
 
 
 def cluster() -> Iterator[Row]:

@@ -1,15 +1,18 @@
 """Stored runs, for scripts and notebooks."""
 
+import contextlib
 import html
 import json
 import os
-import sys
+import struct
+import subprocess
+import tempfile
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from healthpill import _program
+from healthpill._program import program
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,9 +23,8 @@ Folder = str | os.PathLike[str]
 _COUNTS = ("count", "nan", "neg_inf", "negative", "zero", "positive", "pos_inf")
 _INTEGERS = ("rank", "attempt", "step", "order", "iteration", "global_step", "skipped", "shard")
 _FLOATS = ("wall_time", "min", "max", "mean", "variance", "norm", "rms")
-_ROW = np.dtype(
-    [(name, "i8") for name in ("label", *_INTEGERS, *_COUNTS)] + [(name, "f8") for name in _FLOATS]
-)
+_FIELDS = ("label", *_INTEGERS, *_COUNTS, *_FLOATS)
+_BLOCK_SIZES = struct.Struct("QQ")
 _NULL = np.iinfo("i8").min
 _COLUMNS = (
     *("run", "rank", "attempt", "step", "order", "wall_time"),
@@ -52,30 +54,43 @@ def read(
 
     filters = _flags(run=run, rank=rank, attempt=attempt, step=step, tensor=tensor, role=role)
     filters += ["--bad"] * bad + ["--merge_shards"] * merge_shards
-    result = _program.run("pills", "--columns", _store_flag(logdir), *filters)
-    if result.returncode:
-        raise ValueError(_complaint(result.stderr))
-    if result.stderr:
-        warnings.warn(_complaint(result.stderr), stacklevel=2)
-
-    output = result.stdout
-    end = len(output) - 8 - int.from_bytes(output[-8:], sys.byteorder)
-    labels = json.loads(output[end:-8])
-    rows = np.frombuffer(output, _ROW, end // _ROW.itemsize)
+    command = [program(), "pills", "--columns", _store_flag(logdir), *filters]
+    with tempfile.TemporaryFile() as notes:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=notes) as process:
+            assert process.stdout is not None
+            labels, numbers = _read_blocks(process.stdout)
+        notes.seek(0)
+        _pass_on(notes.read(), has_failed=process.returncode != 0)
 
     def column(name: str) -> Any:
-        if name not in _ROW.fields:  # type: ignore[operator]
+        if name not in numbers:
             values = (each[name] for each in labels)
             distinct = [tuple(each) if isinstance(each, list) else each for each in values]
-            return pd.Series(distinct, dtype=None if labels else object).array.take(rows["label"])
-        numbers = rows[name].copy()
+            return pd.Series(
+                np.fromiter(distinct, object)[numbers["label"]], dtype=object, copy=False
+            )
+        if name in _FLOATS:
+            return numbers[name].view("f8")
+        is_null = numbers[name] == _NULL
         if name == "skipped":
-            return pd.arrays.BooleanArray(numbers == 1, numbers == _NULL)
-        is_null = numbers == _NULL if name not in _FLOATS else np.False_
+            return pd.arrays.BooleanArray(numbers[name] == 1, is_null)
         may_be_null = name in ("global_step", "shard") or is_null.any()
-        return pd.arrays.IntegerArray(numbers, is_null) if may_be_null else numbers
+        return pd.arrays.IntegerArray(numbers[name], is_null) if may_be_null else numbers[name]
 
     return pd.DataFrame({name: column(name) for name in _COLUMNS}, copy=False)
+
+
+def _read_blocks(stream: IO[bytes]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Each block's rows become columns while they are in the cache, and the program reads on."""
+    labels, columns = [], {name: bytearray() for name in _FIELDS}
+    with contextlib.suppress(struct.error, ValueError):  # At the end, or if the program has died.
+        while True:
+            of_labels, of_rows = _BLOCK_SIZES.unpack(stream.read(_BLOCK_SIZES.size))
+            labels += json.loads(stream.read(of_labels))
+            rows = np.frombuffer(stream.read(of_rows), "i8").reshape(-1, len(_FIELDS))
+            for column, values in zip(columns.values(), rows.T.copy(), strict=True):
+                column.extend(values.data)
+    return labels, {name: np.frombuffer(column, "i8") for name, column in columns.items()}
 
 
 class Diagnosis(dict[str, Any]):
@@ -119,11 +134,10 @@ def diagnose(
 ) -> Diagnosis:
     """With no `run`, of the one that was written to last."""
     flags = _flags(run=run, attempt=attempt, step=step, format="json")
-    result = _program.run("diagnose", _store_flag(logdir), *flags)
-    if not result.stdout:
-        raise ValueError(_complaint(result.stderr))
-    if result.stderr:
-        warnings.warn(_complaint(result.stderr), stacklevel=2)
+    result = subprocess.run(
+        [program(), "diagnose", _store_flag(logdir), *flags], capture_output=True
+    )
+    _pass_on(result.stderr, has_failed=not result.stdout)
     return Diagnosis(json.loads(result.stdout))
 
 
@@ -141,6 +155,10 @@ def _flags(**values: object) -> list[str]:
     return [f"--{name}={value}" for name, value in values.items() if value not in (None, "")]
 
 
-def _complaint(stderr: bytes) -> str:
+def _pass_on(stderr: bytes, has_failed: bool) -> None:
     lines = stderr.decode(errors="replace").splitlines()
-    return " ".join(each.removeprefix("healthpill: ") for each in lines if "--help" not in each)
+    text = " ".join(each.removeprefix("healthpill: ") for each in lines if "--help" not in each)
+    if has_failed:
+        raise ValueError(text or "the healthpill program was killed")
+    if text:
+        warnings.warn(text, stacklevel=3)

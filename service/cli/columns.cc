@@ -1,5 +1,6 @@
 #include "service/cli/columns.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -9,6 +10,7 @@
 namespace healthpill::cli {
 namespace {
 
+constexpr size_t kBlockBytes = 512 << 10;
 constexpr int64_t kNull = INT64_MIN;
 
 // In the order of the fields in _reading.py.
@@ -46,8 +48,8 @@ void SetSummary(const Summary& summary, NumericRow& row) {
                 has_values ? Rms(*pill) : NAN};
 }
 
-void WriteBytes(std::ostream& out, const auto& value) {
-  out.write(static_cast<const char*>(static_cast<const void*>(&value)), sizeof value);
+void AppendBytes(std::string& bytes, const auto& value) {
+  bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
 }
 
 }  // namespace
@@ -66,22 +68,31 @@ void ColumnWriter::Write(const Attempt& attempt, const Step& step,
                    record.shard ? record.shard->index : kNull};
     row.wall_time = static_cast<double>(record.wall_time_us) / 1e6;
     SetSummary(record.summary, row);
-    WriteBytes(out_, row);
+    AppendBytes(rows_, row);
+    if (rows_.size() >= kBlockBytes) Flush();
   }
 }
 
-void ColumnWriter::Finish() {
-  const std::string list = "[" + labels_ + "]";
-  out_ << list;
-  WriteBytes(out_, uint64_t{list.size()});
+void ColumnWriter::Flush() {
+  std::string sizes;
+  AppendBytes(sizes, std::array<uint64_t, 2>{labels_.size() + 2, rows_.size()});
+  out_ << sizes << '[' << labels_ << ']' << rows_;
+  labels_.clear();
+  rows_.clear();
 }
 
 int64_t ColumnWriter::LabelOf(const Attempt& attempt, const Record& record) {
-  const auto [entry, is_new] =
-      indices_.try_emplace({attempt.run, record.device, record.tensor, record.role,
-                            record.dtype ? static_cast<int>(*record.dtype) : -1,
-                            record.shape.has_value(), record.shape.value_or(Shape())},
-                           indices_.size());
+  const auto add = [&](size_t number) { AppendBytes(key_, number); };
+  key_.clear();
+  for (const std::string* text : {&attempt.run, &record.device, &record.tensor}) {
+    add(text->size());
+    key_ += *text;
+  }
+  add(static_cast<size_t>(record.role));
+  add(record.dtype ? static_cast<size_t>(*record.dtype) : SIZE_MAX);
+  add(record.shape ? record.shape->size() : SIZE_MAX);
+  if (record.shape) std::ranges::for_each(*record.shape, add);
+  const auto [entry, is_new] = indices_.try_emplace(key_, indices_.size());
   if (is_new) labels_ += (labels_.empty() ? "" : ",") + Dump(ToJson(attempt, {}, record));
   return entry->second;
 }

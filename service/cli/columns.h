@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <ostream>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -13,24 +12,23 @@
 
 namespace healthpill::cli {
 
-// Writes a fixed row of numbers for each record. Last come the rows' labels, as a list in JSON, and
-// that list's length in bytes.
+// Writes blocks. Each has the sizes in bytes of its two parts, then a JSON list of the labels that
+// are new, and then a fixed row of numbers for each record.
 class ColumnWriter {
  public:
   explicit ColumnWriter(std::ostream& out) : out_(out) {}
 
   void Write(const Attempt& attempt, const Step& step, const std::vector<Record>& records);
-  void Finish();
+  void Flush();
 
  private:
-  // Run, device, tensor, role, dtype, and whether it has a shape, and that.
-  using Label = std::tuple<std::string, std::string, std::string, Role, int, bool, Shape>;
-
   int64_t LabelOf(const Attempt& attempt, const Record& record);
 
   std::ostream& out_;
-  absl::flat_hash_map<Label, int64_t> indices_;
-  std::string labels_;
+  absl::flat_hash_map<std::string, int64_t> indices_;  // By all the fields of a label.
+  std::string key_;                                    // Reused, to spare an allocation.
+  std::string labels_;  // Of the block that has yet to be written, as are the rows.
+  std::string rows_;
 };
 
 }  // namespace healthpill::cli

@@ -126,7 +126,7 @@ absl::Status PrintPills(const PillsOptions& options, Terminal terminal) {
                         VisitStore(*reader, std::move(attempts), options, terminal, print));
     rejects += of_store;
   }
-  if (options.format == Format::kColumns) columns.Finish();
+  if (options.format == Format::kColumns) columns.Flush();
 
   if (has_printed && options.format == Format::kTable) terminal.out << kBarLegend << '\n';
   if (!has_printed && options.format != Format::kColumns) {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <charconv>
 #include <nlohmann/json.hpp>
 
@@ -14,6 +15,7 @@ std::string EncodeShape(const Shape& shape) { return fmt::to_string(fmt::join(sh
 
 Shape DecodeShape(const std::string& text) {
   Shape shape;
+  shape.reserve(text.empty() ? 0 : 1 + std::ranges::count(text, ','));
   const char* end = text.data() + text.size();
   for (const char* at = text.data(); at < end; ++at) {
     at = std::from_chars(at, end, shape.emplace_back()).ptr;

@@ -3,11 +3,12 @@
 import json
 import os
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from healthpill import _program
+from healthpill._program import program
 
 _LONGEST_SECONDS = 60
 
@@ -33,8 +34,10 @@ def diagnose(rank_file: bytes, only_settled: bool) -> Report | None:
 
 
 def _run(folder: str, *flags: str) -> str:
-    result = _program.run(
-        *("diagnose", "--logdir", folder, *flags),
+    result = subprocess.run(
+        [program(), "diagnose", "--logdir", folder, *flags],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
         env=os.environ | {"TMPDIR": folder},
         timeout=_LONGEST_SECONDS,
         start_new_session=True,  # Out of reach of a launcher that is stopping the job.

@@ -20,6 +20,7 @@ namespace healthpill::diagnosis {
 namespace {
 
 constexpr int64_t kStepsOfADrift = 16;
+constexpr size_t kRanksReadAtOnce = 64;
 constexpr size_t kMostDrifts = 5;
 constexpr double kLeastShareOfRole = 0.01;
 
@@ -47,6 +48,22 @@ struct Side {
     return side;
   }
 };
+
+// The ranks of each run that are read together. To merge shards takes all of them.
+std::vector<std::array<std::span<const Timeline>, 2>> GroupRanks(const std::array<Side, 2>& sides) {
+  const auto& [a, b] = sides;
+  if (!a.sharded.empty() || !b.sharded.empty()) return {{a.ranks, b.ranks}};
+  std::vector<std::array<std::span<const Timeline>, 2>> groups;
+  for (std::span<const Timeline> rest = a.ranks; !rest.empty();) {
+    const auto own = rest.first(std::min(kRanksReadAtOnce, rest.size()));
+    const std::span<const Timeline> others(
+        std::ranges::lower_bound(b.ranks, own.front().rank(), {}, &Timeline::rank),
+        std::ranges::upper_bound(b.ranks, own.back().rank(), {}, &Timeline::rank));
+    if (!others.empty()) groups.push_back({own, others});
+    rest = rest.subspan(own.size());
+  }
+  return groups;
+}
 
 int64_t CountMissing(const auto& these, const auto& from) {
   return std::ranges::count_if(these, [&](const auto& each) {
@@ -101,17 +118,20 @@ class Comparer {
 
   bool is_done() const { return steps_after_first_ > kStepsOfADrift; }
 
-  void CompareStep(JobStep a, JobStep b) {
+  // Takes some ranks of a step.
+  void Add(JobStep a, JobStep b) {
     MergeShards(a);
     MergeShards(b);
-    const int64_t pills_before = result_.pills;
     for (const RankStep& first : a) {
       const auto second = std::ranges::lower_bound(
           b, first.attempt->rank, {}, [](const RankStep& each) { return each.attempt->rank; });
       if (second != b.end() && second->attempt->rank == first.attempt->rank)
         CompareRank(first, *second);
     }
-    result_.steps += result_.pills > pills_before ? 1 : 0;
+  }
+
+  void EndStep() {
+    result_.steps += std::exchange(pills_before_step_, result_.pills) < result_.pills ? 1 : 0;
     steps_after_first_ += result_.first ? 1 : 0;
   }
 
@@ -198,6 +218,7 @@ class Comparer {
 
   const std::array<Side, 2>& sides_;
   Comparison& result_;
+  int64_t pills_before_step_ = 0;
   int64_t steps_after_first_ = 0;
   std::map<TensorKey, Drift> drifts_;
 };
@@ -219,13 +240,18 @@ absl::StatusOr<Comparison> Compare(const ComparedRun& a, const ComparedRun& b, d
   std::vector<int64_t> common;
   std::ranges::set_intersection(sides[0].steps, sides[1].steps, std::back_inserter(common));
 
-  JobSteps steps_of_a(a.reader, sides[0].ranks, common);
-  JobSteps steps_of_b(b.reader, sides[1].ranks, common);
+  std::vector<std::array<JobSteps, 2>> groups;
+  for (const auto& [of_a, of_b] : GroupRanks(sides)) {
+    groups.push_back({JobSteps(a.reader, of_a, common), JobSteps(b.reader, of_b, common)});
+  }
   Comparer comparer(sides, result);
   for (size_t i = 0; i < common.size() && !comparer.is_done(); ++i) {
-    HP_ASSIGN_OR_RETURN(JobStep first, steps_of_a.Next());
-    HP_ASSIGN_OR_RETURN(JobStep second, steps_of_b.Next());
-    comparer.CompareStep(std::move(first), std::move(second));
+    for (auto& [steps_of_a, steps_of_b] : groups) {
+      HP_ASSIGN_OR_RETURN(JobStep first, steps_of_a.Next());
+      HP_ASSIGN_OR_RETURN(JobStep second, steps_of_b.Next());
+      comparer.Add(std::move(first), std::move(second));
+    }
+    comparer.EndStep();
   }
   if (result.pills == 0) {
     return absl::FailedPreconditionError(fmt::format("runs {:?} and {:?} have no {} in common",

@@ -114,7 +114,9 @@ class SqliteReader final : public Reader {
   Lists<Record> RecordsOfEach(std::span<const StepKey> steps, const TensorIds& tensors,
                               bool only_bad) override {
     const std::vector<Interval> ranges = RangesThatCover(tensors);
+    size_t usual_size = 0;
     return Collect<Record>(steps, [&](const StepKey& key, std::vector<Record>& records) {
+      records.reserve(usual_size);
       ForEachRecordRow(
           "SELECT tensor_id, \"order\", wall_time_us, shape, nan, count, neg_inf, negative, zero, "
           "positive, pos_inf, min, max, mean, variance "
@@ -123,7 +125,9 @@ class SqliteReader final : public Reader {
             records.push_back(ReadRecord(key, id, row));
             if (only_bad && !HasNonFinite(records.back().summary)) records.pop_back();
           });
-      std::ranges::sort(records, {}, &Record::order);
+      if (!std::ranges::is_sorted(records, {}, &Record::order))
+        std::ranges::sort(records, {}, &Record::order);
+      usual_size = records.size();
     });
   }
 
@@ -324,9 +328,10 @@ class SqliteReader final : public Reader {
   }
 
   const Record& TensorById(const std::string& run, int64_t id) {
-    const auto [entry, is_new] = tensors_[run].try_emplace(id);
-    Record& tensor = entry->second;
+    const auto [entry, is_new] = tensors_by_id_.try_emplace(id);
     if (is_new) {
+      Record& tensor = tensors_[run][id];
+      entry->second = &tensor;
       database_.ForEach(
           "SELECT name, device, role, dtype, shard FROM tensors WHERE id = ?",
           [&](Row row) {
@@ -335,11 +340,12 @@ class SqliteReader final : public Reader {
           },
           id);
     }
-    return tensor;
+    return *entry->second;
   }
 
   Database database_;
-  std::map<std::string, Tensors> tensors_;  // A cache, by run.
+  std::map<std::string, Tensors> tensors_;                     // A cache, by run.
+  absl::flat_hash_map<int64_t, const Record*> tensors_by_id_;  // Into that.
 };
 
 }  // namespace
