@@ -54,10 +54,10 @@ export function joinedByName(listed) {
 const scope = (key, label, tensors = []) => ({ key, label, tensors, children: [] });
 
 /**
- * An index stays with its list, as in `blocks.3`.
+ * An index stays with its list, as in `blocks.3`, and a second index begins a part of that.
  * @param {string} name
  */
-const parentOf = (name) => /^(.*)(?:\/|\.(?!\d+(?:[./]|$)))/s.exec(name)?.[1] ?? "";
+const parentOf = (name) => /^(.*)(?:\/|(?<=\.\d+)\.|\.(?!\d+(?:[./]|$)))/s.exec(name)?.[1] ?? "";
 
 /**
  * Experts run in any order, and rare ones are listed last. This puts each list in order again.
