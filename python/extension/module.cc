@@ -218,6 +218,7 @@ std::optional<nb::dict> DivergenceFields(const LossTrend& trend) {
   fields["found_step"] = trend.divergence->found_step;
   fields["earlier_level"] = trend.divergence->earlier_level;
   fields["level"] = trend.divergence->level;
+  fields["recovery_level"] = trend.divergence->recovery_level;
   fields["last_step"] = trend.divergence->last_step.value_or(0);
   fields["has_ended"] = trend.divergence->last_step.has_value();
   return fields;

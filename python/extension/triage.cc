@@ -41,9 +41,9 @@ Urgency Triage::Judge(int64_t step, const Record& record) {
 
 LossTrend Triage::EndStep(int64_t step) {
   const StepLoss loss = std::exchange(loss_, {});
-  const bool has_leapt = leaps_.Note(loss).has_value();
+  const bool has_spiked = spikes_.Note(loss).has_value();
   const std::optional<Divergence> divergence = divergence_.Note(step, loss);
-  return {loss.name(), has_leapt || divergence_.is_suspect(), divergence_.rising_since(),
+  return {loss.name(), has_spiked || divergence_.is_suspect(), divergence_.rising_since(),
           divergence};
 }
 

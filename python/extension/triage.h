@@ -9,7 +9,7 @@
 
 #include "python/extension/record.h"
 #include "service/model/loss/divergence.h"
-#include "service/model/loss/leaps.h"
+#include "service/model/loss/spikes.h"
 #include "service/model/spike.h"
 
 namespace healthpill::python {
@@ -47,7 +47,7 @@ class Triage {
 
   std::array<std::unordered_map<std::string, History>, kRoles> histories_;  // By role and name.
   StepLoss loss_;
-  Leaps leaps_;
+  LossSpikeDetector spikes_;
   DivergenceDetector divergence_;
 };
 

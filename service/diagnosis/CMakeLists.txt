@@ -1,6 +1,6 @@
 add_library(healthpill_diagnosis STATIC)
 # Each folder is a translation unit of its own, so that an edit rebuilds only that.
-foreach(folder . compare report rules trace)
+foreach(folder . compare divergence report rules trace)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
   string(MAKE_C_IDENTIFIER ${folder} group)
   target_sources(healthpill_diagnosis PRIVATE ${sources})

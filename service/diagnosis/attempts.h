@@ -1,4 +1,4 @@
-// Which of a run's attempts count, and which of its ranks are gone.
+// Which of a run's attempts count.
 #pragma once
 
 #include <cstdint>
@@ -34,24 +34,5 @@ absl::StatusOr<std::vector<store::StoredAttempt>> OverlappingAttempts(store::Rea
 // The latest attempts and those that overlap them, in the reader's order.
 absl::StatusOr<std::vector<store::StoredAttempt>> CurrentAttempts(store::Reader& reader,
                                                                   store::AttemptSpan attempts);
-
-struct StoppedRank {
-  int64_t rank = 0;
-  std::optional<int64_t> step;  // The last that it sent.
-};
-
-struct Attendance {
-  std::vector<StoppedRank> stopped;  // Those that did not close. The first to stop comes first.
-  bool is_running = false;           // Whether any has yet to close or stop.
-  int64_t job_ranks = 0;             // How many the job has, if its trainers say.
-};
-
-absl::StatusOr<Attendance> FindAttendance(store::Reader& reader, store::AttemptSpan latest);
-
-// The ranks that have not sent the whole of a step. If there are none, then the first few that have
-// sent nothing at all.
-absl::StatusOr<std::vector<int64_t>> RanksWithoutStep(store::Reader& reader,
-                                                      store::AttemptSpan latest, int64_t step,
-                                                      int64_t job_ranks);
 
 }  // namespace healthpill::diagnosis

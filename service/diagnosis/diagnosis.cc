@@ -7,7 +7,6 @@
 #include <map>
 #include <ranges>
 #include <set>
-#include <tuple>
 #include <utility>
 
 #include "kernels/status_macros.h"
@@ -20,7 +19,6 @@ constexpr size_t kRunUpSteps = 16;
 constexpr size_t kMostRunUps = 5;
 constexpr size_t kSpreadSteps = 4;
 constexpr size_t kMostOtherOrigins = 4;
-constexpr size_t kMostFailedAttempts = 5;
 
 absl::StatusOr<std::vector<RunUp>> FindRunUp(store::Reader& reader, const Detector& detector,
                                              const Origin& origin) {
@@ -44,8 +42,7 @@ absl::StatusOr<std::vector<RunUp>> FindRunUp(store::Reader& reader, const Detect
       if (record.tensor != last.tensor || record.role != last.role ||
           !std::holds_alternative<Pill>(record.summary))
         continue;
-      if (series.empty() || series.back().step != record.step) series.push_back(record);
-      KeepWorse(series.back(), record);
+      KeepWorstOfStep(series, record);
     }
     series.push_back(last);
     if (series.size() > 1) run_up.push_back(std::move(series));
@@ -155,7 +152,8 @@ absl::Status NoteUnfinished(Rank& rank, std::optional<int64_t> step, Diagnosis& 
 }
 
 // What was not seen, not stored, or removed.
-absl::Status NoteLosses(store::Reader& reader, store::AttemptSpan attempts, Diagnosis& diagnosis) {
+absl::Status NoteMissingData(store::Reader& reader, store::AttemptSpan attempts,
+                             Diagnosis& diagnosis) {
   for (const store::StoredAttempt& attempt : attempts) {
     diagnosis.drops.steps += attempt.drops.steps;
     diagnosis.drops.records += attempt.drops.records;
@@ -212,8 +210,7 @@ absl::Status NoteFailedAttempts(store::Reader& reader, std::vector<store::Stored
   std::erase_if(attempts, [&](const auto& attempt) { return ids.contains(attempt.id); });
   HP_ASSIGN_OR_RETURN(const std::deque<Rank> earlier, ExamineRanks(reader, attempts, std::nullopt));
   for (const Rank& rank : earlier) {
-    if (rank.failure == nullptr || diagnosis.failed_attempts.size() == kMostFailedAttempts)
-      continue;
+    if (rank.failure == nullptr) continue;
     diagnosis.failed_attempts.push_back({rank.detector.attempt(), *rank.failure->origins[0]});
   }
   return absl::OkStatus();
@@ -262,10 +259,12 @@ absl::Status NotePast(store::Reader& reader, std::span<const Timeline> timelines
     }
   }
   diagnosis.steps += most_steps;
-  const std::span<const Segment> past = PastOf(timelines, latest[0].rank);
-  for (const Segment& segment : past) {
-    const Segment& next = *std::next(&segment);
-    diagnosis.restarts.push_back({next.attempt.number, next.steps.first});
+  const Timeline& lowest =
+      *std::ranges::lower_bound(timelines, latest[0].rank, {}, &Timeline::rank);
+  const std::span<const Segment> segments = lowest.segments();
+  for (size_t i = 1; i < segments.size(); ++i) {
+    if (segments[i].attempt.number < segments[i - 1].attempt.number) continue;
+    diagnosis.restarts.push_back({segments[i].attempt.number, segments[i].steps.first});
   }
   return absl::OkStatus();
 }
@@ -329,7 +328,7 @@ absl::StatusOr<Diagnosis> DiagnoseLatest(store::Reader& reader,
   const std::vector<store::StoredAttempt> latest = LatestAttempts(attempts);
   Diagnosis diagnosis{.run = attempts[0].run, .ranks = std::ssize(latest)};
   HP_RETURN_IF_ERROR(NoteFailedAttempts(reader, attempts, latest, diagnosis));
-  HP_RETURN_IF_ERROR(NoteLosses(reader, latest, diagnosis));
+  HP_RETURN_IF_ERROR(NoteMissingData(reader, latest, diagnosis));
   HP_ASSIGN_OR_RETURN(diagnosis.attendance, FindAttendance(reader, latest));
   HP_ASSIGN_OR_RETURN(
       diagnosis.records,

@@ -10,10 +10,11 @@
 
 #include "absl/status/statusor.h"
 #include "service/diagnosis/attempts.h"
-#include "service/diagnosis/rules/warnings.h"
-#include "service/diagnosis/trace/diverged.h"
+#include "service/diagnosis/attendance.h"
+#include "service/diagnosis/divergence/origin.h"
 #include "service/diagnosis/trace/origin.h"
 #include "service/diagnosis/trace/unfinished.h"
+#include "service/diagnosis/warnings.h"
 #include "service/store/reader.h"
 
 namespace healthpill::diagnosis {

@@ -5,13 +5,15 @@
 #include <set>
 
 #include "kernels/status_macros.h"
-#include "service/diagnosis/rules/warnings.h"
+#include "service/diagnosis/divergence/movers.h"
 #include "service/diagnosis/trace/detector.h"
+#include "service/diagnosis/warnings.h"
 
 namespace healthpill::diagnosis {
 namespace {
 
-constexpr int64_t kStepsKeptAround = 32;  // On each side of a failure, and at an attempt's end.
+// On each side of a failure, and at an attempt's end.
+constexpr int64_t kStepsKeptAround = 32;
 constexpr int kWorthAfterFailure = 4;
 
 int WorthOf(const Step& step, const Attempt& attempt) {
@@ -30,9 +32,9 @@ absl::StatusOr<std::set<int64_t>> NeededSteps(store::Reader& reader, const Detec
   HP_ASSIGN_OR_RETURN(FindingSteps with_findings, StepsWithFindings(reader, detector.attempt()));
   needed.merge(with_findings.found);
   const std::vector<store::StoredStep>& steps = detector.steps();
-  const auto keep_around = [&](int64_t index) {
+  const auto keep_around = [&](int64_t index, int64_t before = kStepsKeptAround) {
     const int64_t end = std::min(index + kStepsKeptAround + 1, std::ssize(steps));
-    for (int64_t i = std::max<int64_t>(0, index - kStepsKeptAround); i < end; ++i) {
+    for (int64_t i = std::max<int64_t>(0, index - before); i < end; ++i) {
       needed.insert(steps[i].number);
     }
   };
@@ -42,7 +44,8 @@ absl::StatusOr<std::set<int64_t>> NeededSteps(store::Reader& reader, const Detec
     keep_around(std::ranges::find_if(steps, reaches) - steps.begin());
   }
   for (const int64_t rise : with_findings.rises) {
-    keep_around(std::ranges::lower_bound(steps, rise, {}, &Step::number) - steps.begin());
+    keep_around(std::ranges::lower_bound(steps, rise, {}, &Step::number) - steps.begin(),
+                kStepsSearchedForMovers);
   }
   std::set<std::optional<int64_t>> graphs;
   for (const store::StoredStep& step : steps) {

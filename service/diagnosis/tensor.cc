@@ -23,8 +23,7 @@ absl::StatusOr<std::vector<Record>> LoadHistory(store::Reader& reader, const Tim
                                                 store::Interval steps) {
   std::vector<Record> history;
   const auto add = [&](const Attempt&, const Step&, const std::vector<Record>& records) {
-    history.push_back(records[0]);
-    for (const Record& record : records) KeepWorse(history.back(), record);
+    for (const Record& record : records) KeepWorstOfStep(history, record);
   };
   HP_RETURN_IF_ERROR(timeline.ForEachStep(
       reader, {.tensor = NamePattern::Exactly(name), .role = role, .steps = steps}, add));

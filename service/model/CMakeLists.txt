@@ -1,6 +1,6 @@
 add_library(healthpill_model STATIC
   cause.cc dataflow.cc json.cc name_limiter.cc name_pattern.cc op_traits.cc record.cc trainer_facts.cc
-  loss/divergence.cc loss/leaps.cc loss/step_loss.cc loss/window.cc)
+  loss/divergence.cc loss/kind.cc loss/spikes.cc loss/step_loss.cc loss/training_traits.cc loss/window.cc)
 target_link_libraries(healthpill_model
   PUBLIC absl::flat_hash_set fmt::fmt healthpill::kernels
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::re2)

@@ -10,9 +10,9 @@
 #include <ctime>
 #include <random>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "service/model/loss/kind.h"
 #include "service/model/spike.h"
 
 namespace healthpill {
@@ -100,9 +100,7 @@ bool IsScalarActivation(const Record& record) {
 }
 
 bool IsNamedLikeLoss(const Record& record) {
-  if (!IsScalarActivation(record)) return false;
-  const std::string name = absl::AsciiStrToLower(record.tensor);
-  return absl::StrContains(name, "loss") && !absl::StrContains(name, "scale");
+  return IsScalarActivation(record) && LossKindOf(record.tensor) != LossKind::kNone;
 }
 
 bool IsLearningRate(const Record& record) {

@@ -110,7 +110,7 @@ bool IsParameter(const Record& record);
 
 bool IsScalarActivation(const Record& record);
 
-// A scalar activation with "loss" in its name, other than the loss scale.
+// A scalar activation whose name is that of a loss, of training or of validation.
 bool IsNamedLikeLoss(const Record& record);
 
 // A scalar whose name ends in the word "learning_rate" or "lr".
@@ -133,6 +133,12 @@ bool IsWorse(const Summary& later, const Summary& kept);
 // Lets one record stand for several.
 inline void KeepWorse(Record& kept, const Record& later) {
   if (IsWorse(later.summary, kept.summary)) kept = later;
+}
+
+// Makes a series with one record for each step, from records that come in order.
+inline void KeepWorstOfStep(std::vector<Record>& series, const Record& record) {
+  if (series.empty() || series.back().step != record.step) series.push_back(record);
+  KeepWorse(series.back(), record);
 }
 
 struct Step {
@@ -230,6 +236,8 @@ struct Fact {
   static constexpr std::string_view kBlindSpot = "blind_spot";
   // The rules began to check records at this step, and do not end earlier findings.
   static constexpr std::string_view kCheckedFrom = "checked_from";
+  // See loss/divergence.h.
+  static constexpr std::string_view kRecoveryLevel = "recovery_level";
   // See cause.h.
   static constexpr std::string_view kCause = "cause";
   // See trainer_facts.h.

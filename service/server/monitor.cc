@@ -23,7 +23,8 @@ constexpr auto kLongestWaitForRanks = std::chrono::seconds(2);
 // Rules that compare ranks make no findings as records come, so they are run this often.
 constexpr auto kPauseBetweenWarnings = std::chrono::seconds(60);
 constexpr int kRestPerWarnings = 50;
-constexpr auto kPauseForFinding = std::chrono::seconds(1);  // That is on its way to ClickHouse.
+// Before looking again for a finding that has yet to reach ClickHouse.
+constexpr auto kPauseForFinding = std::chrono::seconds(1);
 
 constexpr auto kLongestLastLook = std::chrono::milliseconds(500);
 constexpr auto kSilenceUntilForgotten = std::chrono::hours(1);

@@ -19,7 +19,7 @@ namespace {
 using diagnosis::SpareStep;
 
 constexpr auto kPauseBetweenChecks = std::chrono::milliseconds(100);
-// Finding spare steps reads the whole store's, so each time it makes this share of the room.
+// A pass reads all steps, so it frees a tenth of the limit at once.
 constexpr int64_t kSlackDivisor = 10;
 constexpr int64_t kBytesInARecord = 200;  // At most, so as not to remove more than is needed.
 

@@ -57,7 +57,8 @@ struct StepKey {
   int64_t step;
 };
 
-// A run's tensors by id, which is below 2^53. Only device, name, role and dtype are set.
+// A run's tensors by id, which is below 2^53. Device, name, role and dtype are set, and in SQLite
+// the shard.
 using Tensors = std::map<int64_t, Record>;
 
 // Ascending. Nothing stands for all.
@@ -124,7 +125,7 @@ struct RecordFilter {
 // dawdles does not hold up the writer.
 //
 // A query may be a round trip to another machine, so most take many attempts or steps, and give a
-// list for each of them, in the same order.
+// list for each of them, in the same order. One may be given twice.
 class Reader {
  public:
   template <class T>

@@ -44,13 +44,14 @@ absl::StatusOr<std::unique_ptr<Reader>> OpenReaderOfRun(const Location& location
                                                         std::string_view run) {
   HP_ASSIGN_OR_RETURN(std::vector<std::unique_ptr<Reader>> readers, OpenReaders(location));
   if (readers.size() == 1) return std::move(readers[0]);
-  std::tuple<bool, int64_t, size_t> best;  // Whether it has the run, its last write, its index.
+  // Whether it has the very name, and one like it; its last write; and its index.
+  std::tuple<bool, bool, int64_t, size_t> best;
   for (size_t i = 0; i < readers.size(); ++i) {
     HP_ASSIGN_OR_RETURN(const std::vector<StoredAttempt> attempts, readers[i]->Attempts());
     for (const StoredAttempt& attempt : attempts) {
       const bool is_named =
           absl::EqualsIgnoreCase(attempt.run, absl::StripAsciiWhitespace(std::string(run)));
-      best = std::max(best, {is_named, attempt.last_write_us, i});
+      best = std::max(best, {attempt.run == run, is_named, attempt.last_write_us, i});
     }
   }
   return std::move(readers[std::get<size_t>(best)]);

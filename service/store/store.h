@@ -1,4 +1,4 @@
-// The way into a store. Nothing that uses what these give knows which kind it is.
+// The way into a store, of either kind.
 #pragma once
 
 #include <chrono>

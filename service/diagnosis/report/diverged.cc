@@ -22,7 +22,7 @@ Lines MoverLines(const DivergedLoss& loss) {
   Lines lines;
   for (const Mover& mover : MoversToShow(loss)) {
     const bool is_scalar = std::get<Pill>(mover.first.summary).count == 1;
-    lines.push_back(Line{Sparkline(mover.run_up) + "  "} + Subject(mover.first, loss.finding.rank) +
+    lines.push_back(Line{Sparkline(mover.run_up) + "  "} + Subject(mover.first, loss.rank) +
                     Line{fmt::format(": {}{} to {}, {} step {}", is_scalar ? "" : "RMS ",
                                      Number(mover.before), Number(mover.after),
                                      loss.movers.are_sudden ? "from" : "by", mover.first.step)});

@@ -1,5 +1,6 @@
 #include "service/diagnosis/report/json.h"
 
+#include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
 
@@ -10,10 +11,9 @@
 namespace healthpill::diagnosis {
 namespace {
 
-template <class T, class Convert>
-Json List(const std::vector<T>& items, Convert convert) {
+Json List(const auto& items, auto convert) {
   Json list = Json::array();
-  for (const T& item : items) list.push_back(convert(item));
+  for (const auto& item : items) list.push_back(convert(item));
   return list;
 }
 
@@ -156,9 +156,9 @@ Json ToJson(const Diagnosis& diagnosis) {
                                               {"first_step", gap.first_step},
                                               {"last_step", gap.last_step},
                                               {"cause", gap.cause}};
-  json["thinned_steps"] = diagnosis.thinned_steps;
+  json["thinned_steps"] = std::max<int64_t>(0, diagnosis.thinned_steps);
   json["failed_attempts"] =
-      List(diagnosis.failed_attempts, [](const FailedAttempt& failed) -> Json {
+      List(FailedAttemptsToShow(diagnosis), [](const FailedAttempt& failed) -> Json {
         return {{"rank", failed.attempt.rank},
                 {"attempt", failed.attempt.number},
                 {"step", failed.origin.step},

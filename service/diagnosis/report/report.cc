@@ -222,7 +222,7 @@ Lines NoteLines(const Diagnosis& diagnosis) {
                        return fmt::format("step {} (attempt {})", each.step, each.attempt);
                      })});
   }
-  for (const auto& [attempt, origin] : diagnosis.failed_attempts) {
+  for (const auto& [attempt, origin] : FailedAttemptsToShow(diagnosis)) {
     lines.push_back({fmt::format("an earlier attempt ({}) of rank {} went wrong at step {}, in {}",
                                  attempt.number, attempt.rank, origin.step, origin.tensor)});
   }
@@ -231,7 +231,7 @@ Lines NoteLines(const Diagnosis& diagnosis) {
         {fmt::format("of the last {}, steps stored in format 1 were checked for spikes alone",
                      Counted(ranks, "rank"))});
   }
-  std::ranges::move(LossLines(diagnosis.drops, diagnosis.gap, diagnosis.thinned_steps),
+  std::ranges::move(MissingDataLines(diagnosis.drops, diagnosis.gap, diagnosis.thinned_steps),
                     std::back_inserter(lines));
   if (diagnosis.rejects > 0) {
     lines.push_back(
@@ -260,7 +260,13 @@ Lines SourceLines(const SourceLine& source) {
   return lines;
 }
 
-Lines LossLines(const Drops& drops, const Gap& gap, int64_t thinned_steps) {
+std::span<const FailedAttempt> FailedAttemptsToShow(const Diagnosis& diagnosis) {
+  constexpr size_t kMost = 5;
+  return std::span(diagnosis.failed_attempts)
+      .first(std::min(kMost, diagnosis.failed_attempts.size()));
+}
+
+Lines MissingDataLines(const Drops& drops, const Gap& gap, int64_t thinned_steps) {
   Lines lines;
   if (drops.records > 0) {
     lines.push_back(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -52,6 +53,8 @@ Line WarningLine(const Warning& warning);
 std::vector<Line> SourceLines(const SourceLine& source);
 
 // A line for each way in which records were lost or removed.
-std::vector<Line> LossLines(const Drops& drops, const Gap& gap, int64_t thinned_steps);
+std::vector<Line> MissingDataLines(const Drops& drops, const Gap& gap, int64_t thinned_steps);
+
+std::span<const FailedAttempt> FailedAttemptsToShow(const Diagnosis& diagnosis);
 
 }  // namespace healthpill::diagnosis

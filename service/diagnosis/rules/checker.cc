@@ -7,14 +7,15 @@
 #include "service/diagnosis/rules/open_findings.h"
 #include "service/diagnosis/rules/past.h"
 #include "service/diagnosis/rules/table.h"
+#include "service/diagnosis/rules/tensor_filter.h"
 #include "service/model/loss/divergence.h"
 
 namespace healthpill::diagnosis {
 namespace {
 
-// Past these, an attempt's rules start again from nothing, which bounds their memory.
-constexpr size_t kMostTensorsChecked = size_t{1} << 20;
-constexpr int64_t kEntriesUntilIdle = int64_t{1} << 24;  // Of other attempts.
+// After this many entries of other attempts, an attempt's rules are let go. If it has more to say,
+// they are rebuilt from its last stored steps.
+constexpr int64_t kEntriesUntilIdle = int64_t{1} << 24;
 
 // With more steps than this begun and not ended, the oldest is taken to have ended.
 constexpr size_t kMostOpenSteps = 8;
@@ -76,27 +77,31 @@ class AttemptChecker {
 
   bool has_begun() const { return first_step_.has_value(); }
 
-  // The past's findings are stored already. Those that still hold are made anew, but for a
-  // divergence.
-  void Recall(const std::vector<Entry>& past, std::vector<Entry>& found) {
-    std::vector<Entry> of_past;
-    for (const Entry& entry : past)
-      std::visit([&](const auto& each) { Add(each, of_past); }, entry);
+  // Warms the rules up on stored steps, whose findings are stored already. Those that still hold
+  // are made anew, but for a divergence, which the diagnosis follows across the restart.
+  void Recall(const Past::Entries& past) {
+    std::vector<Entry> discarded;
+    const auto replay = [&](const std::vector<Entry>& entries) {
+      for (const Entry& entry : entries)
+        std::visit([&](const auto& each) { Add(each, discarded); }, entry);
+    };
+    replay(past.first);
+    divergence_.ForgetRecentSteps();
+    replay(past.latest);
+    if (divergence_.has_diverged()) divergence_.ForgetRecentSteps();
     open_ = {};
     for (Tensor& tensor : tensors_) tensor.open = {};
     first_step_.reset();
     records_by_graph_.clear();
     most_records_ = 0;
-    if (const auto& divergence = divergence_.lasting())
-      found.emplace_back(ToFinding(*divergence, loss_name_));
   }
 
-  bool is_full() const { return tensors_.size() > kMostTensorsChecked; }
+  bool is_full() const { return tensors_.size() > kMaxTensors; }  // Only over several streams.
 
   void Fields(Archive& archive) {
     archive(filter_, purposes_, weights_, tensors_, rules_, divergence_, open_, loss_name_,
-            pending_, described_, last_checked_, first_step_, checked_steps_, records_by_graph_,
-            most_records_);
+            pending_, described_, last_checked_, first_step_, checked_steps_, has_outcomes_,
+            records_by_graph_, most_records_);
     for (size_t id = ids_.size(); id < tensors_.size(); ++id) {
       ids_[{tensors_[id].name, tensors_[id].role}] = id;
     }
@@ -176,8 +181,12 @@ class AttemptChecker {
     const int64_t records = records_by_graph_[step.graph] += pending.records;
     if (records < most_records_) return;
     most_records_ = records;
-    ++checked_steps_;
     Totals& totals = pending.totals;
+    // What a trainer does after its last update, such as an evaluation, is stored as one more step.
+    const bool has_trained = step.skipped || totals.backward_passes > 0 || totals.loss.value();
+    if (has_outcomes_ && !has_trained) return;
+    has_outcomes_ |= step.skipped.has_value();
+    ++checked_steps_;
     totals.step = step.number;
     totals.has_outcome = step.skipped.has_value();
     totals.may_be_skipped = step.skipped.value_or(totals.has_bad_gradient);
@@ -220,6 +229,7 @@ class AttemptChecker {
     });
     if (const auto divergence = divergence_.Note(totals.step, totals.loss)) {
       found.emplace_back(ToFinding(*divergence, loss_name_));
+      found.emplace_back(RecoveryFact(*divergence));
     }
     std::optional<Evidence> explosion;
     if (const std::optional<Divergence> so_far = divergence_.explosion()) {
@@ -259,6 +269,7 @@ class AttemptChecker {
   std::optional<int64_t> last_checked_;
   std::optional<int64_t> first_step_;
   int64_t checked_steps_ = 0;
+  bool has_outcomes_ = false;  // Whether the trainer says of its steps if they were applied.
   std::map<std::optional<int64_t>, int64_t> records_by_graph_;
   int64_t most_records_ = 0;
 };
@@ -286,7 +297,7 @@ void Checker::Check(std::vector<Item>& items) {
     }
     if (const auto* record = std::get_if<Record>(&items[i].entry);
         record != nullptr && !checker->has_begun()) {
-      checker->Recall(past.Before(*items[i].attempt, record->step), found);
+      checker->Recall(past.Before(*items[i].attempt, record->step));
     }
     std::visit([&](const auto& entry) { checker->Add(entry, found); }, items[i].entry);
     for (Entry& entry : found) items.push_back({items[i].attempt, std::move(entry)});

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "service/diagnosis/rules/warnings.h"
+#include "service/diagnosis/rank_steps.h"
 
 namespace healthpill::diagnosis {
 

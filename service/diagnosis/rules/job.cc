@@ -1,13 +1,13 @@
 #include "service/diagnosis/rules/job.h"
 
 #include <algorithm>
-#include <numeric>
 #include <ranges>
 
 #include "absl/container/flat_hash_map.h"
 #include "kernels/status_macros.h"
-#include "service/diagnosis/rules/checker.h"
+#include "service/diagnosis/rules/tensor_filter.h"
 #include "service/diagnosis/rules/totals.h"
+#include "service/model/loss/window.h"
 #include "service/model/spike.h"
 
 namespace healthpill::diagnosis {
@@ -25,10 +25,7 @@ absl::flat_hash_map<int64_t, double> Medians(
   for (const auto& sample : ranks | std::views::join)
     all[sample.tensor_id].push_back(sample.magnitude.value_or(0));
   absl::flat_hash_map<int64_t, double> medians;
-  for (auto& [id, magnitudes] : all) {
-    std::ranges::sort(magnitudes);
-    medians[id] = magnitudes[magnitudes.size() / 2];
-  }
+  for (const auto& [id, magnitudes] : all) medians[id] = Median(magnitudes);
   return medians;
 }
 
@@ -37,7 +34,11 @@ absl::StatusOr<std::vector<RankSteps>> ChooseRanks(store::Reader& reader,
                                                    std::span<const RankSteps> ranks) {
   std::vector<RankSteps> chosen(ranks.begin(), ranks.end());
   if (ranks.size() <= kOrdinaryRanks + kOddRanks) return chosen;
-  const auto last_iteration = [](const RankSteps& rank) { return rank.training.back().iteration; };
+  // A last step with no update, as one of an evaluation, has no weights to compare.
+  const auto last_iteration = [](const RankSteps& rank) {
+    const auto last = rank.training.last(std::min<size_t>(2, rank.training.size()));
+    return (last.front().skipped && !last.back().skipped ? last.front() : last.back()).iteration;
+  };
   std::ranges::sort(chosen, {}, last_iteration);
   const int64_t iteration = last_iteration(chosen[ranks.size() / 2]);
   std::vector<store::StepKey> steps;

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "service/diagnosis/rules/warnings.h"
+#include "service/diagnosis/rank_steps.h"
 
 namespace healthpill::diagnosis {
 

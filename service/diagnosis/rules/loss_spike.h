@@ -1,8 +1,8 @@
-// The loss, or the gradients' norm, leaps against its recent spread.
+// The loss, or the gradients' norm, jumps against its recent spread.
 #pragma once
 
 #include "service/diagnosis/rules/totals.h"
-#include "service/model/loss/leaps.h"
+#include "service/model/loss/spikes.h"
 
 namespace healthpill::diagnosis {
 
@@ -15,18 +15,18 @@ class LossSpike {
   // The finding is about the loss, or its gradient. A diagnosis then looks for the tensor that
   // moved first.
   std::optional<Evidence> OnTotals(const Totals& now) {
-    const std::optional<Leap> leap = leaps_.Note(now.loss);
-    if (!leap || now.may_be_skipped) return std::nullopt;
-    return Evidence{
-        .first_step = now.step,
-        .text = fmt::format("leapt from about {:.3g} to {:.3g}", leap->earlier_level, leap->value),
-        .role = leap->is_of_loss ? Role::kActivation : Role::kGradient};
+    const std::optional<LossJump> spike = spikes_.Note(now.loss);
+    if (!spike || now.may_be_skipped) return std::nullopt;
+    return Evidence{.first_step = now.step,
+                    .text = fmt::format("leapt from about {:.3g} to {:.3g}", spike->earlier_level,
+                                        spike->value),
+                    .role = spike->is_of_loss ? Role::kActivation : Role::kGradient};
   }
 
-  void Fields(Archive& archive) { archive(leaps_); }
+  void Fields(Archive& archive) { archive(spikes_); }
 
  private:
-  Leaps leaps_;
+  LossSpikeDetector spikes_;
 };
 
 }  // namespace healthpill::diagnosis

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "service/diagnosis/rules/totals.h"
+#include "service/model/loss/training_traits.h"
 #include "service/model/op_traits.h"
 
 namespace healthpill::diagnosis {
@@ -29,7 +30,7 @@ class NoProgress {
     if (!has_learned_ && now.loss.value() && !now.may_be_skipped) Note(now, *now.loss.value());
     const bool is_from_scratch = freshness_ && freshness_->fresh > 3 * freshness_->learned;
     if (has_learned_ || !stuck_at_ || !is_from_scratch || has_adapters_.value_or(false) ||
-        !habits_.measures_quality()) {
+        !traits_.measures_quality()) {
       return std::nullopt;
     }
     return Evidence{
@@ -63,7 +64,7 @@ class NoProgress {
   };
 
   void Note(const Totals& now, double loss) {
-    habits_.Note(now.loss);
+    traits_.Note(now.loss);
     if (start_.steps == 0) first_step_ = now.step;
     if (start_.steps < kStepsOfTheStart) start_.Add(loss);
     // A warm-up is not expected to show progress.
@@ -96,7 +97,7 @@ class NoProgress {
                                                                   : std::nullopt;
   }
 
-  LossHabits habits_;
+  TrainingTraits traits_;
   std::optional<Freshness> freshness_;
   std::optional<bool> has_adapters_;
   bool picks_classes_ = false;

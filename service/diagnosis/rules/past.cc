@@ -15,9 +15,9 @@ constexpr int64_t kWidestStride = int64_t{1} << 20;
 
 }  // namespace
 
-std::vector<Entry> Past::Before(const Attempt& attempt, int64_t step) {
+Past::Entries Past::Before(const Attempt& attempt, int64_t step) {
   if (!store_ || store_->url || step <= 0) return {};
-  return Load(attempt, step).value_or(std::vector<Entry>());
+  return Load(attempt, step).value_or(Entries());
 }
 
 absl::StatusOr<store::AttemptSpan> Past::AttemptsOfRank(const Attempt& attempt) {
@@ -33,11 +33,10 @@ absl::StatusOr<store::AttemptSpan> Past::AttemptsOfRank(const Attempt& attempt) 
       of_rank.begin(), std::ranges::upper_bound(of_rank, attempt.number, {}, &Attempt::number));
 }
 
-absl::StatusOr<std::vector<Entry>> Past::Load(const Attempt& attempt, int64_t step) {
+absl::StatusOr<Past::Entries> Past::Load(const Attempt& attempt, int64_t step) {
   HP_ASSIGN_OR_RETURN(const store::AttemptSpan own, AttemptsOfRank(attempt));
-  std::vector<Entry> entries;
-  if (own.empty()) return entries;
-  const auto recall = [&](store::RecordFilter filter) -> absl::Status {
+  if (own.empty()) return Entries();
+  const auto recall = [&](store::RecordFilter filter, std::vector<Entry>& entries) -> absl::Status {
     if (filter.steps.empty()) return absl::OkStatus();
     HP_ASSIGN_OR_RETURN(const auto timelines, Timeline::OfRanks(*reader_, own, filter.steps));
     return timelines[0].ForEachStep(
@@ -56,13 +55,15 @@ absl::StatusOr<std::vector<Entry>> Past::Load(const Attempt& attempt, int64_t st
   const int64_t whole_from = std::max<int64_t>(0, step - kWholeSteps * stride);
   const int64_t latest_from = std::max<int64_t>(0, step - kLatestLosses * stride);
   static const NamePattern kLosses = *NamePattern::Parse("(?i)loss");
-  for (const store::Interval steps :
-       {store::Interval{0, std::min(kFirstLosses * stride, latest_from) - 1},
-        store::Interval{latest_from, whole_from - 1}}) {
-    HP_RETURN_IF_ERROR(recall({.tensor = kLosses, .role = Role::kActivation, .steps = steps}));
-  }
-  HP_RETURN_IF_ERROR(recall({.steps = {whole_from, step - 1}}));
-  return entries;
+  const auto losses = [](int64_t first, int64_t end) {
+    return store::RecordFilter{
+        .tensor = kLosses, .role = Role::kActivation, .steps = {first, end - 1}};
+  };
+  Entries past;
+  HP_RETURN_IF_ERROR(recall(losses(0, std::min(kFirstLosses * stride, latest_from)), past.first));
+  HP_RETURN_IF_ERROR(recall(losses(latest_from, whole_from), past.latest));
+  HP_RETURN_IF_ERROR(recall({.steps = {whole_from, step - 1}}, past.latest));
+  return past;
 }
 
 }  // namespace healthpill::diagnosis

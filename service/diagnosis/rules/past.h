@@ -18,13 +18,18 @@ class Past {
  public:
   explicit Past(const std::optional<store::Location>& store) : store_(store) {}
 
-  // Records and steps, in order: the loss of the run's first and latest steps, and all of the very
-  // last. Nothing if the store cannot be read, which its writer reports.
-  std::vector<Entry> Before(const Attempt& attempt, int64_t step);
+  // Records and steps, in order.
+  struct Entries {
+    std::vector<Entry> first;   // The loss of the run's first steps.
+    std::vector<Entry> latest;  // The loss of its latest steps, and all of the very last.
+  };
+
+  // Nothing if the store cannot be read, which its writer reports.
+  Entries Before(const Attempt& attempt, int64_t step);
 
  private:
   absl::StatusOr<store::AttemptSpan> AttemptsOfRank(const Attempt& attempt);
-  absl::StatusOr<std::vector<Entry>> Load(const Attempt& attempt, int64_t step);
+  absl::StatusOr<Entries> Load(const Attempt& attempt, int64_t step);
 
   const std::optional<store::Location>& store_;
   std::unique_ptr<store::Reader> reader_;

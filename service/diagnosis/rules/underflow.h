@@ -48,7 +48,7 @@ struct LoadedMomentUnderflow {
     const auto& first = std::get<Pill>(probe.tensors[0].summary);
     const auto& second = std::get<Pill>(probe.tensors[1].summary);
     // The first moment of a dead unit decays to a denormal, and its square to zero.
-    const bool is_alive = std::sqrt(SumOfSquares(first)) > 1e-12;
+    const bool is_alive = Norm(first) > 1e-12;
     if (!is_alive || second.zero <= first.zero + second.count / 2) return std::nullopt;
     return Evidence{
         probe.step,

@@ -54,7 +54,7 @@ void Stream::Write(const v1::Batch& batch) {
   for (const v1::Step& step : batch.steps()) AddStep(step, &step == &*batch.steps().rbegin());
   WriteReducedAndSteps();
   for (const v1::Divergence& sent : batch.divergences()) {
-    backend_.writer.Write(attempt_, ToFinding(sent));
+    for (Entry& entry : ToEntries(sent)) backend_.writer.Write(attempt_, std::move(entry));
   }
   if (batch.closing()) SetState(TrainerState::kClosed);
   ++batches_;

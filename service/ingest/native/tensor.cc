@@ -139,10 +139,11 @@ std::optional<Probe> ToProbe(const v1::Probe& sent) {
   return probe;
 }
 
-Finding ToFinding(const v1::Divergence& sent) {
-  Divergence divergence{sent.first_step(), sent.found_step(), sent.earlier_level(), sent.level()};
+std::array<Entry, 2> ToEntries(const v1::Divergence& sent) {
+  Divergence divergence{sent.first_step(), sent.found_step(), sent.earlier_level(), sent.level(),
+                        sent.recovery_level()};
   if (sent.has_ended()) divergence.last_step = sent.last_step();
-  return healthpill::ToFinding(divergence, CutShort(sent.loss()));
+  return {ToFinding(divergence, CutShort(sent.loss())), RecoveryFact(divergence)};
 }
 
 }  // namespace healthpill::native

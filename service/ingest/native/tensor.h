@@ -1,6 +1,8 @@
 // Checks the tensors of the native API, and makes records of them.
 #pragma once
 
+#include <array>
+
 #include "absl/status/statusor.h"
 #include "proto/healthpill/v1/collector.pb.h"
 #include "service/model/cause.h"
@@ -17,6 +19,6 @@ Cause ToCause(const v1::Cause& sent);
 // Nothing if it is of an unknown kind, or has a tensor that is malformed or has no pill.
 std::optional<Probe> ToProbe(const v1::Probe& sent);
 
-Finding ToFinding(const v1::Divergence& sent);
+std::array<Entry, 2> ToEntries(const v1::Divergence& sent);
 
 }  // namespace healthpill::native

@@ -18,7 +18,7 @@ class Trainer;
 
 namespace healthpill::native {
 
-// As an Attempt has it.
+// The `Attempt::sender` of this trainer.
 std::string SenderOf(const v1::Trainer& trainer);
 
 // Thread-safe.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "service/model/loss/step_loss.h"
+#include "service/model/loss/training_traits.h"
 #include "service/model/loss/window.h"
 #include "service/model/record.h"
 
@@ -21,18 +22,29 @@ struct Divergence {
   int64_t found_step = 0;
   double earlier_level = 0;
   double level = 0;
+  double recovery_level = 0;
   std::optional<int64_t> last_step;
 };
 
 // The store keeps a divergence as a finding about the loss.
 Finding ToFinding(const Divergence& divergence, std::string loss);
 
+// Beside that it keeps the level below which the loss has come back, for when the rules are stopped
+// before it does. The fact's step is the finding's `found_step`.
+Fact RecoveryFact(const Divergence& divergence);
+
+// The loss has come back once its median over this many steps is no higher than that level.
+inline constexpr int64_t kStepsOfARecovery = 10;
+
 class DivergenceDetector {
  public:
   // Gives a divergence in the step in which it is found, and again if the loss comes back.
   std::optional<Divergence> Note(int64_t step, const StepLoss& loss);
 
-  const std::optional<Divergence>& lasting() const { return divergence_; }
+  bool has_diverged() const { return divergence_.has_value(); }
+
+  // Keeps only what is known of the run as a whole. The next losses make a new baseline.
+  void ForgetRecentSteps();
 
   // The step since which the loss has been above its usual range, until a divergence is found.
   std::optional<int64_t> rising_since() const { return divergence_ ? std::nullopt : rising_since_; }
@@ -45,8 +57,8 @@ class DivergenceDetector {
   std::optional<Divergence> explosion() const;
 
   void Fields(auto& archive) {
-    archive(habits_, well_, well_steps_, first_, peak_, best_, rising_since_, excursion_, limit_,
-            divergence_);
+    archive(traits_, baseline_losses_, baseline_steps_, first_, peak_, best_, rising_since_,
+            excursion_, limit_, divergence_);
   }
 
  private:
@@ -57,7 +69,7 @@ class DivergenceDetector {
 
   struct Limit {
     Baseline baseline;
-    double far = 0;  // A loss that stays above this has diverged.
+    double threshold = 0;  // A loss that stays above this has diverged.
   };
 
   Baseline RecentBaseline() const;
@@ -65,14 +77,14 @@ class DivergenceDetector {
   Limit FindLimit() const;
   Limit LimitAbove(Baseline baseline, double factor_without_progress) const;
   void DateTheRise(int64_t step, double loss);
-  void NoteWell(double loss);
+  void AddToBaseline(double loss);
   void EndExcursion();
   bool HasStayed() const;
   std::optional<Divergence> NoteAfterDivergence(int64_t step, double loss);
 
-  LossHabits habits_;
-  Window well_{64};  // The losses before the excursion.
-  int64_t well_steps_ = 0;
+  TrainingTraits traits_;
+  Window baseline_losses_{64};  // The losses before the excursion.
+  int64_t baseline_steps_ = 0;
   double first_ = 0;
   double peak_ = 0;               // Of all steps that were well.
   std::optional<Baseline> best_;  // The lowest that was smooth.

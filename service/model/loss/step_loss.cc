@@ -4,25 +4,24 @@
 #include <cmath>
 #include <utility>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
 #include "service/model/record.h"
 
 namespace healthpill {
 
 void StepLoss::AddActivation(std::string_view name, std::span<const int64_t> shape,
                              const Pill& pill, bool is_objective) {
-  const bool is_of_evaluation = name.starts_with(kEvaluationPrefix);
-  if (is_of_evaluation) name.remove_prefix(kEvaluationPrefix.size());
-  if (pill.count != 1 && !shape.empty()) {
-    passes_.Add(name, shape[0]);
+  if (pill.count != 1) {
+    if (shape.empty() || shape[0] == 0) return;
+    const bool is_of_evaluation = name.starts_with(kEvaluationPrefix);
+    if (is_of_evaluation) name.remove_prefix(kEvaluationPrefix.size());
+    passes_.Add(name, {shape[0], pill.count / shape[0]});
     if (batch_size_ == 0 && !is_of_evaluation) batch_size_ = shape[0];
+    return;
   }
-  if (pill.count != 1 || is_of_evaluation) return;
-  const Precedence precedence = is_objective ? Precedence::kObjective : PrecedenceOf(name);
-  if (precedence == Precedence::kNoLoss || precedence < precedence_) return;
-  if (std::exchange(precedence_, precedence) != precedence) {
+  const LossKind kind = is_objective ? LossKind::kObjective : LossKindOf(name);
+  has_validation_loss_ |= kind == LossKind::kValidation;
+  if (kind < std::max(LossKind::kTerm, kind_)) return;
+  if (std::exchange(kind_, kind) != kind) {
     name_ = name;
     losses_ = 0;
     sum_ = 0;
@@ -33,18 +32,22 @@ void StepLoss::AddActivation(std::string_view name, std::span<const int64_t> sha
   ++losses_;
 }
 
-void StepLoss::Passes::Add(std::string_view name, int64_t size) {
-  if (of_first_size == 0) {
+void StepLoss::Passes::Add(std::string_view name, Batch batch) {
+  if (like_first == 0) {
     tensor = name;
-    first_size = size;
+    first = batch;
   }
   if (name != tensor) return;
-  of_first_size += size == first_size ? 1 : 0;
-  largest_size = std::max(largest_size, size);
+  like_first += batch == first ? 1 : 0;
+  if (batch.rows > largest.rows) largest = batch;
 }
 
-int64_t StepLoss::small_passes() const {
-  return passes_.first_size <= passes_.largest_size / 4 ? passes_.of_first_size : 0;
+int64_t StepLoss::acting_passes() const {
+  const auto& [tensor, first, largest, like_first] = passes_;
+  const bool is_small = first.rows <= largest.rows / 4;
+  return is_small && first.values_in_row == largest.values_in_row && !has_validation_loss_
+             ? like_first
+             : 0;
 }
 
 void StepLoss::AddGradient(const Pill& pill, bool is_local) {
@@ -60,55 +63,6 @@ std::optional<double> StepLoss::value() const {
 std::optional<double> StepLoss::gradient_norm() const {
   const double squares = local_squares_ != 0 ? local_squares_ : squares_;
   return std::isfinite(squares) && squares > 0 ? std::optional(std::sqrt(squares)) : std::nullopt;
-}
-
-StepLoss::Precedence StepLoss::PrecedenceOf(std::string_view name) {
-  const std::string lower = absl::AsciiStrToLower(absl::string_view(name.data(), name.size()));
-  if (!absl::StrContains(lower, "loss")) return Precedence::kNoLoss;
-  if (lower == "loss") return Precedence::kPlain;
-  Precedence precedence = Precedence::kTotal;
-  for (const absl::string_view word : absl::StrSplit(lower, absl::ByAnyChar("/_.:- "))) {
-    const auto is_any = [&](auto... words) { return ((word == words) || ...); };
-    if (is_any("val", "valid", "validation", "eval", "test", "dev", "scale", "best")) {
-      return Precedence::kNoLoss;
-    }
-    if (!is_any("loss", "total", "mean", "train", "training", "metrics", "0")) {
-      precedence = Precedence::kTerm;
-    }
-  }
-  return precedence;
-}
-
-void LossHabits::Note(const StepLoss& loss) {
-  has_been_negative_ |= loss.value() < 0.0;
-  if (const double spread = loss.spread(); std::isnormal(spread)) {
-    ++spreads_;
-    spreads_of_same_sign_ += spread * std::exchange(last_spread_, spread) >= 0 ? 1 : 0;
-  }
-  const int64_t size = loss.batch_size();
-  is_short_batch_ = size > 0 && 2 * size <= last_batch_size_;
-  changes_of_batch_size_ += std::exchange(last_batch_size_, size) != size && steps_ > 0 ? 1 : 0;
-  largest_batch_size_ = std::max(largest_batch_size_, size);
-  ++steps_;
-  // An agent acts from the start, where a generative model is only sampled now and then.
-  constexpr int64_t kEarlySteps = 200;
-  if (size > 0 && ++steps_with_batch_ <= kEarlySteps) early_small_passes_ += loss.small_passes();
-}
-
-bool LossHabits::is_agent() const {
-  constexpr int64_t kFewestPassesOfAnAgent = 8;
-  return early_small_passes_ >= kFewestPassesOfAnAgent;
-}
-
-bool LossHabits::measures_quality() const {
-  const bool has_rivals = 2 * spreads_ > steps_ && 4 * spreads_of_same_sign_ > 3 * spreads_;
-  return !has_been_negative_ && !has_rivals && !is_agent();
-}
-
-bool LossHabits::has_erratic_batches() const {
-  constexpr int64_t kSmallestSteadyBatch = 4;
-  return (largest_batch_size_ > 0 && largest_batch_size_ < kSmallestSteadyBatch) ||
-         2 * changes_of_batch_size_ > steps_;
 }
 
 }  // namespace healthpill

@@ -23,6 +23,7 @@ class Window {
   explicit Window(size_t capacity) : capacity_(capacity) {}
 
   void Add(double value);
+  void Clear() { values_.clear(); }
 
   size_t size() const { return values_.size(); }
   std::span<const double> all() const { return values_; }

@@ -250,13 +250,16 @@ class ClickHouseReader final : public Reader {
     std::vector<std::vector<T>> lists(attempts.size());
     if (attempts.empty()) return lists;
     absl::flat_hash_map<int64_t, size_t> indices;
-    for (size_t i = 0; i < attempts.size(); ++i) indices[attempts[i].id] = i;
+    for (size_t i = 0; i < attempts.size(); ++i) indices.try_emplace(attempts[i].id, i);
     HP_RETURN_IF_ERROR(Select(
         fmt::format("attempt_id, {}", columns), table,
         fmt::format("FINAL WHERE attempt_id IN ({}) {}", IdsOf(attempts), rest), [&](Rows& row) {
           const size_t i = indices[row.Int()];
           lists[i].push_back(read(attempts[i], row));
         }));
+    for (size_t i = 0; i < attempts.size(); ++i) {
+      if (const size_t first = indices[attempts[i].id]; first != i) lists[i] = lists[first];
+    }
     return lists;
   }
 

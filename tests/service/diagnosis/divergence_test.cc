@@ -95,6 +95,33 @@ TEST_F(DivergenceTest, RanksThatMoveTogetherAreNotNamed) {
   EXPECT_THAT(ToText(run_.Diagnose()), StartsWith("Run r diverged at step 60.\n"));
 }
 
+TEST_F(DivergenceTest, TheOnlyRankWithALossIsNotBlamedForIt) {
+  run_.KeepRanksInStep();
+  for (int rank = 0; rank < 3; ++rank) {
+    for (int step = 0; step < 100; ++step) {
+      const double size = step >= (rank == 2 ? 59 : 60) ? 30 : 1;
+      std::vector<Seen> tensors = {{"h", {-size, size}}};
+      if (rank == 0) tensors.push_back({"loss", {2 * size}});
+      run_.Step(tensors, rank);
+    }
+  }
+  EXPECT_THAT(ToText(run_.Diagnose()), StartsWith("Run r diverged at step 59, on rank 2.\n"));
+}
+
+TEST_F(DivergenceTest, AStageOfAPipelineIsNotBlamedForItsInput) {
+  run_.KeepRanksInStep();
+  for (int rank = 0; rank < 2; ++rank) {
+    run_.UseOutline({{"x", "Input"}, {"h", "Linear", {"x"}}}, rank);
+  }
+  for (int step = 0; step < 100; ++step) {
+    const double size = (step >= 60 ? 30 : 1) + step * 1e-3;
+    run_.Step({{"x", {-1, 1}}, {"h", {-size, size}}}, 0);
+    run_.Step({{"x", {-size, size}}, {"h", {0, size}}, {"loss", {2 * size}}}, 1);
+  }
+  EXPECT_EQ(run_.Origin(), "0/60 h");
+  EXPECT_TRUE(run_.Diagnose().diverged->began_on_one_rank);
+}
+
 TEST_F(DivergenceTest, OneThatEndsIsAWarningAndOneThatARestartedServerLeftOpenIsNotForgotten) {
   Train(1, 100, [](int, int step, State& state) { Blow(step, 60, state); });
   EXPECT_EQ(run_.Origin(), "0/60 h");
@@ -106,6 +133,8 @@ TEST_F(DivergenceTest, OneThatEndsIsAWarningAndOneThatARestartedServerLeftOpenIs
   run_.CheckWith(CheckRules());
   Train(1, 30, [](int, int, State& state) { state.loss *= 500; });
   EXPECT_EQ(run_.Origin(), "0/170 loss");
+  Train(1, 20, [](int, int, State&) {});
+  EXPECT_EQ(run_.Origin(), "healthy");
 }
 
 TEST_F(DivergenceTest, ANanThatFollowsIsTheVerdictAndTheDivergenceItsWarning) {
@@ -124,7 +153,8 @@ TEST_F(DivergenceTest, ThinningKeepsTheRunUp) {
   const auto attempts = reader->Attempts().value();
   const std::vector<SpareStep> spare = FindSpareSteps(*reader, attempts).value();
   EXPECT_GT(spare.size(), 200);
-  for (const SpareStep& each : spare) EXPECT_GT(std::abs(each.step.number - 200), 16);
+  for (const SpareStep& each : spare)
+    EXPECT_FALSE(each.step.number >= 152 && each.step.number <= 232);
 }
 
 TEST_F(DivergenceTest, TheServerReportsItOnceAndThenTheNanThatFollows) {

@@ -66,6 +66,53 @@ TEST_F(TimelineTest, ALossThatIsHighFromTheRestartOnHasDiverged) {
   EXPECT_EQ(diagnosis.origin->step.number, 180);
 }
 
+TEST_F(TimelineTest, ADivergenceLastsThroughRestartsUntilTheLossComesBack) {
+  Train(0, 199);
+  Train(200, 499, 4.5);
+  Train(480, 509, 4.5);
+  Train(510, 549, 4.4);
+  const Diagnosis diagnosis = run_.Diagnose();
+  ASSERT_EQ(diagnosis.verdict, Verdict::kDiverged);
+  EXPECT_EQ(diagnosis.origin->step.number, 200);
+  EXPECT_EQ(diagnosis.diverged->last_well_step, 199);
+  Train(550, 579);
+  EXPECT_EQ(run_.Origin(), "healthy");
+  EXPECT_THAT(run_.Warnings(), testing::ElementsAre("loss_spike 0 loss:0"));
+}
+
+TEST_F(TimelineTest, ALossThatRoseByDegreesHasNotDivergedAfterARestart) {
+  const auto train = [&](int first, int last) {
+    run_.Resume(first);
+    for (int step = first; step <= last; ++step) {
+      run_.Step({{"loss", {(0.05 + step / 100.0) * (step % 2 == 0 ? 1 : 1.5)}}});
+    }
+  };
+  train(0, 499);
+  ASSERT_EQ(run_.Origin(), "healthy");
+  train(500, 559);
+  EXPECT_EQ(run_.Origin(), "healthy");
+}
+
+TEST_F(TimelineTest, WhatMovesAtARestartIsToldFromTheStepsBeforeIt) {
+  for (const int first : {0, 100}) {
+    run_.Resume(first);
+    for (int step = first; step < first + 100; ++step) {
+      const double size = step < 100 ? 1 : 30;
+      run_.Step({{"hidden", {-size, size}}, {"loss", {2 * size}}});
+    }
+  }
+  EXPECT_EQ(run_.Origin(), "0/100 hidden:0");
+  EXPECT_EQ(run_.Diagnose().diverged->last_well_step, 99);
+}
+
+TEST_F(TimelineTest, ARestartIsWhereALaterAttemptTakesOver) {
+  Train(0, 49);
+  Train(20, 29);
+  Train(25, 27);
+  EXPECT_THAT(run_.Diagnose().restarts,
+              testing::ElementsAre(testing::FieldsAre(1, 20), testing::FieldsAre(2, 25)));
+}
+
 TEST_F(TimelineTest, OnlyTheWarningsOfStepsThatWereKeptRemain) {
   Train(0, 99);
   run_.Step({{"loss", {30}}});

@@ -8,7 +8,7 @@
 
 #include "kernels/reference.h"
 #include "service/model/loss/divergence.h"
-#include "service/model/loss/leaps.h"
+#include "service/model/loss/spikes.h"
 
 namespace healthpill {
 namespace {
@@ -23,7 +23,7 @@ void AddScalar(StepLoss& loss, std::string_view name, double value) {
 }
 
 struct Judged {
-  std::vector<int64_t> leaps;
+  std::vector<int64_t> spikes;
   std::optional<Divergence> divergence;  // The last word.
   bool is_exploding = false;
 };
@@ -32,13 +32,13 @@ struct Judged {
 Judged Judge(int seed, int steps, const std::function<std::vector<double>(int, double)>& curve) {
   std::mt19937 random(seed);
   std::normal_distribution<double> normal;
-  Leaps leaps;
+  LossSpikeDetector spikes;
   DivergenceDetector detector;
   Judged judged;
   for (int step = 0; step < steps; ++step) {
     StepLoss loss;
     for (const double value : curve(step, normal(random))) AddScalar(loss, "loss", value);
-    if (leaps.Note(loss)) judged.leaps.push_back(step);
+    if (spikes.Note(loss)) judged.spikes.push_back(step);
     if (const auto divergence = detector.Note(step, loss)) judged.divergence = divergence;
   }
   judged.is_exploding = detector.explosion().has_value();
@@ -47,7 +47,7 @@ Judged Judge(int seed, int steps, const std::function<std::vector<double>(int, d
 
 double Learning(int step, double noise) { return 2 + 3 * std::exp(-step / 40.0) + 0.05 * noise; }
 
-TEST(LossTest, WhatHealthyLossesDoIsNeitherALeapNorADivergence) {
+TEST(LossTest, WhatHealthyLossesDoIsNeitherASpikeNorADivergence) {
   const std::map<std::string, std::function<std::vector<double>(int, double)>> curves = {
       {"learning", [](int step, double z) { return std::vector{Learning(step, z)}; }},
       {"one example a step", [](int, double z) { return std::vector{z * z}; }},
@@ -66,18 +66,18 @@ TEST(LossTest, WhatHealthyLossesDoIsNeitherALeapNorADivergence) {
     for (int seed = 0; seed < kSeeds; ++seed) {
       const Judged judged = Judge(seed, 600, curve);
       EXPECT_FALSE(judged.divergence || judged.is_exploding) << name << ", seed " << seed;
-      EXPECT_THAT(judged.leaps, IsEmpty()) << name << ", seed " << seed;
+      EXPECT_THAT(judged.spikes, IsEmpty()) << name << ", seed " << seed;
     }
   }
 }
 
-TEST(LossTest, AHarderTaskIsALeapAtMost) {
+TEST(LossTest, AHarderTaskIsASpikeAtMost) {
   for (int seed = 0; seed < kSeeds; ++seed) {
     const Judged judged = Judge(seed, 500, [](int step, double z) {
       return std::vector{(20 * std::exp(-step / 20.0) + (step < 300 ? 0.1 : 1.3)) * (1 + z / 20)};
     });
     EXPECT_FALSE(judged.divergence || judged.is_exploding) << seed;
-    EXPECT_THAT(judged.leaps, ElementsAre(300));
+    EXPECT_THAT(judged.spikes, ElementsAre(300));
   }
 }
 
@@ -87,7 +87,8 @@ TEST(LossTest, TheLossOfAModelThatActsMayRiseButNotExplode) {
     std::optional<Divergence> divergence;
     for (int step = 0; step < 300 && !divergence; ++step) {
       StepLoss loss;
-      loss.AddActivation("eval:input", Shape{evaluated_batch, 4}, {.count = 4});
+      loss.AddActivation("eval:input", Shape{evaluated_batch, 4},
+                         {.count = static_cast<uint64_t>(4 * evaluated_batch)});
       loss.AddActivation("input", Shape{64, 4}, {.count = 256});
       AddScalar(loss, "loss", step < 200 ? Learning(step, 0) : later_loss);
       divergence = detector.Note(step, loss);
@@ -99,6 +100,35 @@ TEST(LossTest, TheLossOfAModelThatActsMayRiseButNotExplode) {
   EXPECT_TRUE(diverges(1, 90));
 }
 
+TEST(LossTest, EvaluatingOrSamplingInSmallBatchesMakesNoAgent) {
+  const auto is_agent = [](int at_step, int64_t length, bool has_loss) {
+    TrainingTraits traits;
+    for (int step = 0; step < 100; ++step) {
+      StepLoss loss;
+      for (int pass = 0; pass < 50 && step == at_step; ++pass) {
+        loss.AddActivation("eval:input", Shape{1, length},
+                           {.count = static_cast<uint64_t>(length)});
+        if (has_loss) AddScalar(loss, "eval:Model:loss", 1);
+      }
+      loss.AddActivation("input", Shape{32, 8}, {.count = 256});
+      traits.Note(loss);
+    }
+    return traits.is_agent();
+  };
+  EXPECT_TRUE(is_agent(0, 8, false));
+  EXPECT_FALSE(is_agent(50, 8, false));
+  EXPECT_FALSE(is_agent(0, 8, true));
+  EXPECT_FALSE(is_agent(0, 3, false));
+}
+
+TEST(LossTest, ANameIsTakenWordByWord) {
+  EXPECT_EQ(LossKindOf("multiscale_loss"), LossKind::kTerm);
+  EXPECT_EQ(LossKindOf("val/router_loss"), LossKind::kValidation);
+  for (const char* name : {"best_val_loss", "LossScale", "scaled_loss:0", "accuracy"}) {
+    EXPECT_EQ(LossKindOf(name), LossKind::kNone) << name;
+  }
+}
+
 TEST(LossTest, AJumpThatStaysIsDatedAtItsOwnStep) {
   for (int seed = 0; seed < kSeeds; ++seed) {
     const int at = 20 + 10 * seed;
@@ -107,7 +137,7 @@ TEST(LossTest, AJumpThatStaysIsDatedAtItsOwnStep) {
     });
     ASSERT_TRUE(judged.divergence) << seed;
     EXPECT_EQ(judged.divergence->first_step, at);
-    EXPECT_THAT(judged.leaps, ElementsAre(at));
+    EXPECT_THAT(judged.spikes, ElementsAre(at));
   }
 }
 
@@ -122,12 +152,12 @@ TEST(LossTest, ASlowRiseIsDatedLongBeforeTheLossHasDoubled) {
   }
 }
 
-TEST(LossTest, ASpikeThatFadesIsOneLeapAndALongOneIsADivergenceThatEnds) {
+TEST(LossTest, ASpikeThatFadesIsFoundOnceAndALongOneIsADivergenceThatEnds) {
   for (int seed = 0; seed < kSeeds; ++seed) {
     const Judged fading = Judge(seed, 400, [](int step, double z) {
       return std::vector{Learning(step, z) + (step < 200 ? 0 : 8 * std::exp((200 - step) / 25.0))};
     });
-    EXPECT_THAT(fading.leaps, ElementsAre(200));
+    EXPECT_THAT(fading.spikes, ElementsAre(200));
     EXPECT_FALSE(fading.divergence);
     const Judged lasting = Judge(seed, 400, [](int step, double z) {
       return std::vector{Learning(step, z) + (step >= 200 && step < 260 ? 8 : 0)};

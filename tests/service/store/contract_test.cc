@@ -87,6 +87,13 @@ TEST_F(StoreTest, ARecordSentTwiceIsStoredAndCountedOnce) {
   EXPECT_THAT(sandbox_.Records(), SizeIs(100));
 }
 
+TEST_F(StoreTest, AnAttemptThatIsAskedForTwiceGetsItsListTwice) {
+  Write(0, 0, "t");
+  Commit();
+  EXPECT_THAT(sandbox_.Reader()->StepsOfEach(std::vector{Only(), Only()}, {}).value(),
+              ElementsAre(SizeIs(1), SizeIs(1)));
+}
+
 TEST_F(StoreTest, RepeatsInAnyOrderAndAcrossRestartsAreCountedOnce) {
   std::mt19937 random(1);
   std::set<int64_t> orders;

@@ -1,4 +1,4 @@
-#include "service/model/loss/leaps.h"
+#include "service/model/loss/spikes.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,45 +7,45 @@ namespace healthpill {
 namespace {
 
 constexpr size_t kStepsOfALevel = 9;
-constexpr size_t kStepsOfARamp = 4;  // A leap may build up over these.
-constexpr size_t kFewestStepsBeforeALeap = 16;
-constexpr int64_t kStepsOfOneLeap = 16;
+constexpr size_t kStepsOfARamp = 4;  // A spike may build up over these.
+constexpr size_t kFewestStepsBeforeASpike = 16;
+constexpr int64_t kStepsOfOneSpike = 16;
 
 }  // namespace
 
-std::optional<Leap> Leaps::Note(const StepLoss& loss) {
-  habits_.Note(loss);
-  if (habits_.is_short_batch()) return std::nullopt;
-  std::optional<Leap> leap;
-  const Spread unsteady = habits_.is_agent() ? Spread::kShifting : Spread::kWide;
+std::optional<LossJump> LossSpikeDetector::Note(const StepLoss& loss) {
+  traits_.Note(loss);
+  if (traits_.is_short_batch()) return std::nullopt;
+  std::optional<LossJump> spike;
+  const Spread unsteady = traits_.is_agent() ? Spread::kShifting : Spread::kWide;
   if (const std::optional<double> norm = loss.gradient_norm()) {
-    if (const auto level = norms_.Note(*norm, unsteady)) leap = {false, *level, *norm};
+    if (const auto level = norms_.Note(*norm, unsteady)) spike = {false, *level, *norm};
   }
   if (const std::optional<double> value = loss.value()) {
-    const bool is_steady = habits_.measures_quality() && !habits_.has_erratic_batches();
+    const bool is_steady = traits_.measures_quality() && !traits_.has_erratic_batches();
     if (const auto level = losses_.Note(*value, is_steady ? Spread::kNarrow : unsteady)) {
-      leap = {true, *level, *value};
+      spike = {true, *level, *value};
     }
   }
   if (steps_of_silence_ > 0) {
     --steps_of_silence_;
     return std::nullopt;
   }
-  if (leap) steps_of_silence_ = kStepsOfOneLeap;
-  return leap;
+  if (spike) steps_of_silence_ = kStepsOfOneSpike;
+  return spike;
 }
 
-std::optional<double> Leaps::Series::Note(double value, Spread spread) {
+std::optional<double> LossSpikeDetector::Series::Note(double value, Spread spread) {
   if (values_.size() == 0) first_ = value;
   const double level = values_.size() == 0 ? value : Median(values_.Last(kStepsOfALevel));
-  const bool is_leap = values_.size() >= kFewestStepsBeforeALeap && IsLeap(value, level, spread);
+  const bool is_spike = values_.size() >= kFewestStepsBeforeASpike && IsSpike(value, level, spread);
   values_.Add(value);
   peak_ = std::max(peak_, std::abs(value));
   excesses_.Add(std::max(0.0, value - level));
-  return is_leap ? std::optional(level) : std::nullopt;
+  return is_spike ? std::optional(level) : std::nullopt;
 }
 
-bool Leaps::Series::IsLeap(double value, double level, Spread spread) const {
+bool LossSpikeDetector::Series::IsSpike(double value, double level, Spread spread) const {
   if (spread == Spread::kShifting && value < 10 * peak_) return false;
   const double excess = value - level;
   const double usual_excess =
@@ -53,7 +53,7 @@ bool Leaps::Series::IsLeap(double value, double level, Spread spread) const {
   if (excess <= 2.5 * usual_excess) return false;
   // Near zero a hard example is many times the level, and yet is nothing beside the start.
   if (value >= std::max(10 * (std::abs(level) + usual_excess), std::abs(first_))) return true;
-  const double noise = Noise(values_.Last(2 * kFewestStepsBeforeALeap));
+  const double noise = Noise(values_.all());
   return spread == Spread::kNarrow && noise <= kSmoothNoise * level &&
          excess >= std::max({6 * noise, level / 5, std::min((first_ - level) / 10, 10 * level)});
 }

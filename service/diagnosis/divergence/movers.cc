@@ -1,4 +1,4 @@
-#include "service/diagnosis/trace/movers.h"
+#include "service/diagnosis/divergence/movers.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,14 +6,13 @@
 #include <ranges>
 
 #include "kernels/status_macros.h"
-#include "service/diagnosis/rules/checker.h"
 #include "service/diagnosis/rules/purposes.h"
+#include "service/diagnosis/rules/tensor_filter.h"
 #include "service/model/loss/window.h"
 
 namespace healthpill::diagnosis {
 namespace {
 
-constexpr size_t kStepsSearched = 48;
 constexpr size_t kStepsShown = 16;
 constexpr size_t kStepsOfALevel = 4;
 constexpr size_t kFewestEarlierSteps = 5;
@@ -87,9 +86,7 @@ absl::StatusOr<Series> LoadSeries(store::Reader& reader, std::span<const store::
         pill.count > 1 ? filter.Admits(record) || purposes.Of(record.tensor) == Purpose::kData
                        : record.tensor == loss || IsLearningRate(record);
     if (!is_telling || pill.finite() == 0) continue;
-    RunUp& run_up = series[{record.tensor, record.role}];
-    if (run_up.empty() || run_up.back().step != record.step) run_up.push_back(record);
-    KeepWorse(run_up.back(), record);
+    KeepWorstOfStep(series[{record.tensor, record.role}], record);
   }
   return series;
 }
@@ -120,18 +117,12 @@ std::vector<Mover> FindSlowMovers(const Series& series, int64_t step) {
 
 }  // namespace
 
-absl::StatusOr<Movers> FindMovers(store::Reader& reader, const store::StoredAttempt& attempt,
-                                  std::span<const store::StoredStep> training, int64_t step,
+absl::StatusOr<Movers> FindMovers(store::Reader& reader, std::span<const store::StepKey> steps,
                                   const std::string& loss) {
-  training = {training.begin(), std::ranges::upper_bound(training, step, {}, &Step::number)};
-  std::vector<store::StepKey> steps;
-  for (const Step& each : training.last(std::min(kStepsSearched, training.size()))) {
-    steps.push_back({&attempt, each.number});
-  }
   Movers movers;
   if (steps.empty()) return movers;
   Purposes purposes;
-  HP_ASSIGN_OR_RETURN(const std::vector<Graph> graphs, reader.Graphs(attempt, 0));
+  HP_ASSIGN_OR_RETURN(const std::vector<Graph> graphs, reader.Graphs(*steps.back().attempt, 0));
   for (const Graph& graph : graphs) purposes.Learn(graph);
   HP_ASSIGN_OR_RETURN(const Series series, LoadSeries(reader, steps, purposes, loss));
 
@@ -166,7 +157,7 @@ absl::StatusOr<Movers> FindMovers(store::Reader& reader, const store::StoredAtte
 
   // Where the loss itself is the first, a slow rise may have led to it.
   if (!movers.list.empty() && movers.list[0].first.tensor == loss) {
-    std::vector<Mover> slow = FindSlowMovers(series, step);
+    std::vector<Mover> slow = FindSlowMovers(series, steps.back().step);
     std::erase_if(slow, [&](const Mover& mover) {
       return std::ranges::count(movers.list, mover.first.order,
                                 [](const Mover& each) { return each.first.order; }) > 0;

@@ -31,10 +31,11 @@ struct Movers {
   RunUp learning_rate;
 };
 
-// `step` is that in which `loss` rose, and `training` has the steps before it. The loss is among
-// the movers, unless its name is empty or its record is gone.
-absl::StatusOr<Movers> FindMovers(store::Reader& reader, const store::StoredAttempt& attempt,
-                                  std::span<const store::StoredStep> training, int64_t step,
+inline constexpr size_t kStepsSearchedForMovers = 48;
+
+// `steps` are the last of that many, up to the one in which `loss` rose. The loss is among the
+// movers, unless its name is empty or its record is gone.
+absl::StatusOr<Movers> FindMovers(store::Reader& reader, std::span<const store::StepKey> steps,
                                   const std::string& loss);
 
 }  // namespace healthpill::diagnosis
