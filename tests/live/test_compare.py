@@ -1,6 +1,8 @@
 """`healthpill compare`, on real training."""
 
 import json
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,3 +112,15 @@ def test_two_logdirs_stand_for_their_latest_runs(files, tmp_path):
     result = run("compare", *folders)
     assert result.returncode == 0
     assert f"Runs {folders[0]} and {folders[1]} are the same" in result.stdout
+
+
+def test_one_process_compares_with_fsdp_and_a_spoiled_shard_names_its_rank(files):
+    program = Path(__file__).parent / "unaware/same_batches.py"
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", program]
+    for name, words in (("one", [program]), ("fsdp", torchrun), ("spoiled", [*torchrun, "spoil"])):
+        result = run("watch", "--logdir", files.logdir, "--run", name, "--", sys.executable, *words)
+        assert result.returncode == 0, result.stderr
+    assert compare(files, "one", "fsdp", "--tolerance", "1e-4")["verdict"] == "same"
+    first = {"step": 3, "tensor": "0.weight", "role": "gradient"}
+    assert compare(files, "one", "spoiled", "--tolerance", "1e-4")["first"] == first | {"rank": 0}
+    assert compare(files, "fsdp", "spoiled")["first"] == first | {"rank": 1}

@@ -3,13 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <ranges>
 #include <set>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
 #include "kernels/status_macros.h"
 #include "service/diagnosis/compare/difference.h"
 #include "service/diagnosis/job_steps.h"
@@ -33,7 +31,7 @@ struct Side {
   std::vector<int64_t> rank_numbers;
   std::vector<int64_t> steps;
   std::set<TensorKey> tensors;
-  absl::flat_hash_set<std::string> sharded;
+  std::set<int64_t> shard_counts;  // Into which the tensors of its first step are cut.
 
   static absl::StatusOr<Side> Of(const ComparedRun& run) {
     Side side;
@@ -41,18 +39,29 @@ struct Side {
     HP_ASSIGN_OR_RETURN(side.steps, StepNumbers(run.reader, side.ranks));
     HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, run.reader.TensorsOf(run.attempts[0].run));
     std::ranges::transform(side.ranks, std::back_inserter(side.rank_numbers), &Timeline::rank);
-    for (const Record& tensor : *tensors | std::views::values) {
+    for (const Record& tensor : *tensors | std::views::values)
       side.tensors.emplace(tensor.tensor, tensor.role);
-      if (tensor.shard) side.sharded.insert(tensor.tensor);
+    if (side.steps.empty()) return side;
+    const store::StepKey first = side.ranks[0].KeyOf(side.steps[0]);
+    HP_ASSIGN_OR_RETURN(const auto records, run.reader.Records(*first.attempt, first.step));
+    for (const Record& record : records) {
+      if (record.shard) side.shard_counts.insert(record.shard->count);
     }
     return side;
   }
 };
 
+// Runs that are cut alike are compared shard by shard, which tells the rank.
+bool MustMergeShards(const std::array<Side, 2>& sides) {
+  const auto& [a, b] = sides;
+  return a.shard_counts != b.shard_counts ||
+         (!a.shard_counts.empty() && a.ranks.size() != b.ranks.size());
+}
+
 // The ranks of each run that are read together. To merge shards takes all of them.
 std::vector<std::array<std::span<const Timeline>, 2>> GroupRanks(const std::array<Side, 2>& sides) {
   const auto& [a, b] = sides;
-  if (!a.sharded.empty() || !b.sharded.empty()) return {{a.ranks, b.ranks}};
+  if (MustMergeShards(sides)) return {{a.ranks, b.ranks}};
   std::vector<std::array<std::span<const Timeline>, 2>> groups;
   for (std::span<const Timeline> rest = a.ranks; !rest.empty();) {
     const auto own = rest.first(std::min(kRanksReadAtOnce, rest.size()));
@@ -97,7 +106,7 @@ std::vector<Pair> PairUp(const std::vector<Record>& a, const std::vector<Record>
   return pairs;
 }
 
-// For each role, a small share of its tensors' median RMS. Optimizers' state has no common scale.
+// For each role, a small share of its tensors' median RMS.
 std::array<double, kRoles> LeastScales(const std::vector<Record>& records) {
   std::array<std::vector<double>, kRoles> sizes;
   for (const Record& record : records) {
@@ -114,14 +123,17 @@ std::array<double, kRoles> LeastScales(const std::vector<Record>& records) {
 
 class Comparer {
  public:
-  Comparer(const std::array<Side, 2>& sides, Comparison& result) : sides_(sides), result_(result) {}
+  Comparer(const std::array<Side, 2>& sides, Comparison& result)
+      : sides_(sides), merges_shards_(MustMergeShards(sides)), result_(result) {}
 
   bool is_done() const { return steps_after_first_ > kStepsOfADrift; }
 
   // Takes some ranks of a step.
   void Add(JobStep a, JobStep b) {
-    MergeShards(a);
-    MergeShards(b);
+    if (merges_shards_) {
+      MergeShards(a);
+      MergeShards(b);
+    }
     for (const RankStep& first : a) {
       const auto second = std::ranges::lower_bound(
           b, first.attempt->rank, {}, [](const RankStep& each) { return each.attempt->rank; });
@@ -135,7 +147,7 @@ class Comparer {
     steps_after_first_ += result_.first ? 1 : 0;
   }
 
-  // One for each name. Of a single step, those that differ most.
+  // The fastest-growing differences, one for each name. With only one step, the largest.
   std::vector<Drift> FastestDrifts() const {
     std::vector<Drift> drifts;
     for (const Drift& drift : drifts_ | std::views::values) {
@@ -168,11 +180,13 @@ class Comparer {
         ++result_.pills_of_other_data;
         continue;
       }
-      ++result_.pills;
+      const auto has_pill = [](const Record* each) {
+        return std::holds_alternative<Pill>(each->summary);
+      };
+      ++(std::ranges::all_of(pair, has_pill) ? result_.pills : result_.records_without_pills);
       // TensorFlow's tensors come in pieces of any size.
-      const bool was_summed_differently =
-          record.device != pair[1]->device || !a.attempt->filters_itself ||
-          sides_[0].sharded.contains(record.tensor) || sides_[1].sharded.contains(record.tensor);
+      const bool was_summed_differently = record.device != pair[1]->device || merges_shards_ ||
+                                          !a.attempt->filters_itself || !b.attempt->filters_itself;
       const bool is_scalar = record.shape && record.shape->empty();
       const double size =
           Difference(record, *pair[1],
@@ -217,6 +231,7 @@ class Comparer {
   }
 
   const std::array<Side, 2>& sides_;
+  const bool merges_shards_;
   Comparison& result_;
   int64_t pills_before_step_ = 0;
   int64_t steps_after_first_ = 0;
@@ -253,10 +268,10 @@ absl::StatusOr<Comparison> Compare(const ComparedRun& a, const ComparedRun& b, d
     }
     comparer.EndStep();
   }
-  if (result.pills == 0) {
-    return absl::FailedPreconditionError(fmt::format("runs {:?} and {:?} have no {} in common",
-                                                     result.runs[0], result.runs[1],
-                                                     common.empty() ? "step" : "tensor"));
+  if (result.pills == 0 && !result.first) {
+    return absl::FailedPreconditionError(
+        fmt::format("runs {:?} and {:?} have no {} in common", result.runs[0], result.runs[1],
+                    common.empty() ? "step" : "tensor with a pill"));
   }
   if (!result.first) return result;
   result.drifts = comparer.FastestDrifts();

@@ -55,6 +55,7 @@ struct Comparison {
   int64_t pills = 0;
   // Left out, because the runs split their batches among different numbers of ranks.
   int64_t pills_of_other_data = 0;
+  int64_t records_without_pills = 0;  // Of these, only shapes and counts of NaN were compared.
   std::array<Unmatched, 2> unmatched;
   std::optional<FirstDifference> first;
   std::vector<Drift> drifts;  // Those that grow fastest, in that order.

@@ -36,6 +36,12 @@ double DifferenceOfPills(const Pill& a, const Pill& b, const Leniency& leniency)
   return std::max({values, count(&Pill::negative), count(&Pill::zero)});
 }
 
+uint64_t CountOfNan(const Summary& summary) {
+  if (const auto* pill = std::get_if<Pill>(&summary)) return pill->nan;
+  const auto* count = std::get_if<NanCount>(&summary);
+  return count != nullptr ? count->nan : 0;
+}
+
 }  // namespace
 
 double Difference(const Record& a, const Record& b, const Leniency& leniency) {
@@ -44,8 +50,7 @@ double Difference(const Record& a, const Record& b, const Leniency& leniency) {
   const auto* first = std::get_if<Pill>(&a.summary);
   const auto* second = std::get_if<Pill>(&b.summary);
   if (first != nullptr && second != nullptr) return DifferenceOfPills(*first, *second, leniency);
-  return (NonFiniteKinds(a.summary) & kNan) == (NonFiniteKinds(b.summary) & kNan) ? 0
-                                                                                  : kIncomparable;
+  return CountOfNan(a.summary) == CountOfNan(b.summary) ? 0 : kIncomparable;
 }
 
 }  // namespace healthpill::diagnosis

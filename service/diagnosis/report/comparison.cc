@@ -80,6 +80,10 @@ Lines LeftOutLines(const Comparison& comparison) {
         {Counted(comparison.pills_of_other_data, "pill") +
          " of activations and local gradients, as the ranks have other shares of the batch"});
   }
+  if (comparison.records_without_pills > 0) {
+    lines.push_back(
+        {"the values of " + Counted(comparison.records_without_pills, "record") + " with no pill"});
+  }
   return lines;
 }
 
