@@ -20,11 +20,12 @@ std::unique_ptr<httplib::ClientImpl> MakeHttpClient(const std::string& host, int
   if (!tls) return std::make_unique<httplib::ClientImpl>(host, port);
   auto client = std::make_unique<httplib::SSLClient>(host, port);
   // A wheel's OpenSSL would look for the authorities where it was built.
-  for (const char* file : kSystemCaFiles) {
-    if (::access(file, R_OK) == 0 && secure_getenv("SSL_CERT_FILE") == nullptr)
-      client->set_ca_cert_path(file);
+  for (const char* bundle : kSystemCaFiles) {
+    if (::access(bundle, R_OK) == 0 && secure_getenv("SSL_CERT_FILE") == nullptr)
+      client->set_ca_cert_path(bundle);
   }
-  if (const char* file = secure_getenv(kCaFileVariable)) client->set_ca_cert_path(file);
+  const char* file = secure_getenv(kCaFileVariable);
+  if (file != nullptr && *file != '\0') client->set_ca_cert_path(file);
   return client;
 }
 

@@ -8,7 +8,7 @@ set_source_files_properties(command_line.cc PROPERTIES
   COMPILE_DEFINITIONS HEALTHPILL_VERSION="${PROJECT_VERSION}")
 
 add_library(healthpill_cli STATIC
-  child.cc columns.cc command_line.cc compare.cc csv.cc debug.cc demo.cc diagnose.cc import.cc pills.cc run_options.cc
+  child.cc columns.cc command_line.cc compare.cc csv.cc debug.cc delete.cc demo.cc diagnose.cc import.cc pills.cc run_options.cc
   runs.cc selftest.cc serve.cc show.cc stores.cc watch.cc)
 target_link_libraries(healthpill_cli
   PUBLIC healthpill_server

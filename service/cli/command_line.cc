@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "service/cli/compare.h"
 #include "service/cli/debug.h"
+#include "service/cli/delete.h"
 #include "service/cli/demo.h"
 #include "service/cli/diagnose.h"
 #include "service/cli/flags.h"
@@ -309,7 +310,7 @@ void AddDebugCommands(CLI::App& debug, DebugOptions& options) {
 }  // namespace
 
 int Run(std::vector<std::string> arguments, Terminal terminal) {
-  CLI::App app("A debug server that finds where training went wrong.", "healthpill");
+  CLI::App app("Finds where training went wrong.", "healthpill");
   app.set_version_flag("--version", "healthpill " HEALTHPILL_VERSION);
   app.require_subcommand(0, 1);
   app.failure_message([](const CLI::App*, const CLI::Error& error) {
@@ -336,7 +337,7 @@ int Run(std::vector<std::string> arguments, Terminal terminal) {
   };
   add("watch", "Run a command, watch what it trains, and diagnose that", AddWatchFlags, Watch);
   add("serve", "Receive tensors from trainers, and store their pills", AddServeFlags, Serve);
-  add("view", "Serve the page for a store, with no trainers", AddSiteFlags, View);
+  add("view", "Serve the page for ranks' files or a store", AddSiteFlags, View);
   add("runs", "List the stored runs", AddStore, PrintRuns);
   add("delete", "Delete a run, also while a server runs", AddDeleteFlags, DeleteRun);
   add("pills", "Print stored pills", AddPillsFlags, PrintPills);

@@ -24,9 +24,10 @@ absl::StatusOr<bool> HasSettledFailure(store::Reader& reader, store::AttemptSpan
 absl::StatusOr<diagnosis::Diagnosis> Diagnose(const DiagnoseOptions& options, Terminal terminal) {
   HP_ASSIGN_OR_RETURN(const OpenedRun run,
                       OpenRun(options.store, options.run, terminal, options.attempt));
-  const auto& [reader, attempts] = run;
+  const auto& [reader, attempts, unreadable] = run;
   HP_ASSIGN_OR_RETURN(diagnosis::Diagnosis diagnosis,
                       diagnosis::Diagnose(*reader, attempts, options.step));
+  diagnosis.blind_spots.insert(unreadable.begin(), unreadable.end());
   if (options.only_settled && !diagnosis.has_surely_diverged()) {
     HP_ASSIGN_OR_RETURN(const bool has_failed, HasSettledFailure(*reader, attempts));
     if (!has_failed) return diagnosis::Diagnosis();

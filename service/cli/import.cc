@@ -118,7 +118,7 @@ absl::StatusOr<int> ImportDumps(const ImportOptions& options, const fs::path& so
   HP_ASSIGN_OR_RETURN(
       const auto writer,
       store::Writer::Open(options.store, {.before_commit = diagnosis::CheckRules(options.store)}));
-  // That name is for a folder like "rank3".
+  // That name serves where the path gives only a rank, such as "rank3".
   const tfdbg::Options replaying{.run = "dump", .replays = true};
   HP_ASSIGN_OR_RETURN(const auto roster, tfdbg::Roster::Create(replaying, *writer));
   debugger::Debugger debugger({});

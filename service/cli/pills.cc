@@ -9,7 +9,6 @@
 #include "kernels/status_macros.h"
 #include "service/cli/columns.h"
 #include "service/cli/csv.h"
-#include "service/cli/runs.h"
 #include "service/cli/stores.h"
 #include "service/diagnosis/job_steps.h"
 #include "service/model/json.h"

@@ -4,15 +4,10 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "kernels/status_macros.h"
 #include "service/cli/stores.h"
-#include "service/diagnosis/diagnosis.h"
 #include "service/diagnosis/report/terminal.h"
-#include "service/ingest/files/folder.h"
 #include "service/model/trainer_facts.h"
 #include "service/text/text.h"
 
@@ -20,7 +15,6 @@ namespace healthpill::cli {
 namespace {
 
 constexpr size_t kMostRejectsListed = 20;  // For each attempt.
-constexpr size_t kMostRunsNamed = 10;
 
 void PrintRejects(const std::vector<store::RejectGroup>& groups, std::ostream& out) {
   for (size_t i = 0; i < std::min(groups.size(), kMostRejectsListed); ++i) {
@@ -34,19 +28,6 @@ void PrintRejects(const std::vector<store::RejectGroup>& groups, std::ostream& o
   if (groups.size() > kMostRejectsListed) {
     fmt::print(out, "      and {} more\n", groups.size() - kMostRejectsListed);
   }
-}
-
-// The name as it is stored, from one that may differ in case.
-absl::StatusOr<std::string> ResolveRun(const std::set<std::string>& names,
-                                       const std::string& typed) {
-  std::vector<std::string> alike;
-  for (const std::string& name : names) {
-    if (absl::EqualsIgnoreCase(name, absl::StripAsciiWhitespace(typed))) alike.push_back(name);
-  }
-  if (alike.size() == 1) return alike[0];
-  if (alike.empty()) alike.assign(names.begin(), names.end());
-  return absl::NotFoundError(fmt::format("there is no run {:?}; name one of {}", typed,
-                                         Abridged(alike, kMostRunsNamed, ShellWord)));
 }
 
 constexpr std::string_view kAttemptRow = "{:>4} {:>7} {:>7} {:>15} {:>10} {:>10}  {:19}  {}\n";
@@ -81,7 +62,7 @@ absl::Status PrintAttempts(store::Reader& reader, std::vector<store::StoredAttem
       fmt::print(terminal.out, "      blind spot: {}\n", Printable(fact.subject));
     }
     for (const std::string& line :
-         ToText(diagnosis::LossLines(attempt.drops, attempt.gap, attempt.thinned_steps))) {
+         ToText(diagnosis::MissingDataLines(attempt.drops, attempt.gap, attempt.thinned_steps))) {
       fmt::print(terminal.out, "      {}\n", line);
     }
   }
@@ -105,48 +86,6 @@ absl::Status PrintRuns(const store::Location& location, Terminal terminal) {
   }
   if (!any) terminal.notes << "No trainer has sent anything yet.\n";
   return absl::OkStatus();
-}
-
-absl::Status DeleteRun(const DeleteOptions& options, Terminal terminal) {
-  if (options.run.empty()) return absl::InvalidArgumentError("the run's name is empty");
-  const store::Location& location = options.store;
-  const std::vector<files::RankFile> rank_files =
-      location.url ? std::vector<files::RankFile>() : files::Scan(location.logdir).files;
-  std::set<std::string> names;
-  for (const files::RankFile& file : rank_files) names.insert(file.run);
-  const auto in_files = names.contains(options.run) ? options.run : ResolveRun(names, options.run);
-  if (in_files.ok()) {
-    HP_RETURN_IF_ERROR(files::RemoveRun(location.logdir, *in_files));
-    const int64_t count = std::ranges::count(rank_files, *in_files, &files::RankFile::run);
-    fmt::print(terminal.out, "Deleted run {}: the files of {}.\n", Printable(*in_files),
-               Counted(count, "trainer"));
-    return absl::OkStatus();
-  }
-  absl::StatusOr<std::unique_ptr<store::Reader>> opened = store::OpenReader(location);
-  if (absl::IsNotFound(opened.status()) && !names.empty()) return in_files.status();
-  HP_ASSIGN_OR_RETURN(const auto reader, std::move(opened));
-  HP_ASSIGN_OR_RETURN(const auto attempts, AttemptsOfRun(*reader, options.run));
-  HP_ASSIGN_OR_RETURN(const int64_t records, reader->CountRecords(attempts));
-  HP_RETURN_IF_ERROR(store::DeleteRun(location, attempts));
-  fmt::print(terminal.out, "Deleted run {}: {} of {}.\n", Printable(attempts[0].run),
-             Counted(records, "record"), Counted(std::ssize(attempts), "trainer"));
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::vector<store::StoredAttempt>> AttemptsOfRun(store::Reader& reader,
-                                                                const std::string& run) {
-  if (!run.empty()) {
-    HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> exact, reader.AttemptsOf(run));
-    if (!exact.empty()) return exact;
-  }
-  HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> attempts, reader.Attempts());
-  if (attempts.empty()) return absl::NotFoundError("no trainer has sent anything yet");
-  std::set<std::string> names;
-  for (const Attempt& attempt : attempts) names.insert(attempt.run);
-  HP_ASSIGN_OR_RETURN(const std::string name,
-                      run.empty() ? diagnosis::LastWritten(attempts).run : ResolveRun(names, run));
-  std::erase_if(attempts, [&](const Attempt& attempt) { return attempt.run != name; });
-  return attempts;
 }
 
 }  // namespace healthpill::cli

@@ -10,7 +10,7 @@ namespace healthpill::cli {
 // Each returns only if it cannot start. On SIGINT or SIGTERM it ends the process.
 absl::Status Serve(const server::ServeOptions& options, Terminal terminal);
 
-// For a store alone, which another server may be writing to.
+// Serves the page for ranks' files or a store, and receives nothing.
 absl::Status View(const server::SiteOptions& options, Terminal terminal);
 
 }  // namespace healthpill::cli

@@ -109,7 +109,7 @@ void PrintRows(const std::vector<Record>& history, Terminal terminal) {
 absl::Status ShowTensor(const ShowOptions& options, Terminal terminal) {
   HP_ASSIGN_OR_RETURN(const OpenedRun run,
                       OpenRun(options.store, options.run, terminal, options.attempt));
-  const auto& [reader, attempts] = run;
+  const auto& [reader, attempts, unreadable] = run;
   HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, reader->TensorsOf(attempts[0].run));
   HP_ASSIGN_OR_RETURN(const std::string tensor, Resolve(*tensors, options.tensor));
   const Role role =

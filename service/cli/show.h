@@ -16,8 +16,8 @@ struct ShowOptions {
   std::string tensor;
   std::string run;  // Empty for the latest.
   std::optional<int64_t> attempt;
-  std::optional<int64_t> rank;
-  std::optional<Role> role;  // Nothing for the lowest that has the tensor.
+  std::optional<int64_t> rank;  // Nothing for the lowest that has the tensor.
+  std::optional<Role> role;     // Nothing for the tensor itself, and not its gradient.
 };
 
 // One tensor's place in the graph, its source line and its history on one rank.

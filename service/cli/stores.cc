@@ -1,21 +1,28 @@
 #include "service/cli/stores.h"
 
+#include <fmt/format.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "kernels/status_macros.h"
-#include "service/cli/runs.h"
 #include "service/diagnosis/attempts.h"
 #include "service/ingest/files/index.h"
 #include "service/text/text.h"
 
 namespace healthpill::cli {
+namespace {
 
-absl::StatusOr<store::Location> Indexed(store::Location location, const std::string& run,
-                                        Terminal terminal) {
+constexpr size_t kMostRunsNamed = 10;
+
+absl::StatusOr<store::Location> IndexFiles(store::Location location, const std::string& run,
+                                           Terminal terminal,
+                                           std::vector<std::string>& unreadable) {
   if (location.url) return location;
   const files::Folder folder = files::Scan(location.logdir);
+  unreadable = folder.faults;
   for (const std::string& fault : folder.faults) terminal.notes << "healthpill: " << fault << '\n';
   if (!folder.files.empty()) {
     location.index = files::IndexOf(location.logdir);
@@ -26,10 +33,49 @@ absl::StatusOr<store::Location> Indexed(store::Location location, const std::str
   return location;
 }
 
+}  // namespace
+
+absl::StatusOr<store::Location> Indexed(store::Location location, const std::string& run,
+                                        Terminal terminal) {
+  std::vector<std::string> unreadable;
+  return IndexFiles(std::move(location), run, terminal, unreadable);
+}
+
+absl::StatusOr<std::string> ResolveRun(const std::set<std::string>& names,
+                                       const std::string& typed) {
+  if (names.empty()) return absl::NotFoundError("no trainer has sent anything yet");
+  if (names.contains(typed)) return typed;
+  std::vector<std::string> alike;
+  for (const std::string& name : names) {
+    if (absl::EqualsIgnoreCase(name, absl::StripAsciiWhitespace(typed))) alike.push_back(name);
+  }
+  if (alike.size() == 1) return alike[0];
+  if (alike.empty()) alike.assign(names.begin(), names.end());
+  return absl::NotFoundError(fmt::format("there is no run {:?}; name one of {}", typed,
+                                         Abridged(alike, kMostRunsNamed, ShellWord)));
+}
+
+absl::StatusOr<std::vector<store::StoredAttempt>> AttemptsOfRun(store::Reader& reader,
+                                                                const std::string& run) {
+  if (!run.empty()) {
+    HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> exact, reader.AttemptsOf(run));
+    if (!exact.empty()) return exact;
+  }
+  HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> attempts, reader.Attempts());
+  std::set<std::string> names;
+  for (const Attempt& attempt : attempts) names.insert(attempt.run);
+  HP_ASSIGN_OR_RETURN(const std::string name, run.empty() && !attempts.empty()
+                                                  ? diagnosis::LastWritten(attempts).run
+                                                  : ResolveRun(names, run));
+  std::erase_if(attempts, [&](const Attempt& attempt) { return attempt.run != name; });
+  return attempts;
+}
+
 absl::StatusOr<OpenedRun> OpenRun(const store::Location& location, const std::string& run,
                                   Terminal terminal, std::optional<int64_t> attempt) {
-  HP_ASSIGN_OR_RETURN(const store::Location indexed, Indexed(location, run, terminal));
   OpenedRun opened;
+  HP_ASSIGN_OR_RETURN(const store::Location indexed,
+                      IndexFiles(location, run, terminal, opened.unreadable));
   HP_ASSIGN_OR_RETURN(opened.reader, store::OpenReaderOfRun(indexed, run));
   HP_ASSIGN_OR_RETURN(opened.attempts, AttemptsOfRun(*opened.reader, run));
   HP_ASSIGN_OR_RETURN(opened.attempts, diagnosis::AsOfAttempt(std::move(opened.attempts), attempt));

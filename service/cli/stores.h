@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -17,13 +18,22 @@ namespace healthpill::cli {
 absl::StatusOr<store::Location> Indexed(store::Location location, const std::string& run,
                                         Terminal terminal);
 
+// The name as it is stored, from one that may differ in case. Fails with kNotFound, naming the runs
+// that there are, if there is no such run.
+absl::StatusOr<std::string> ResolveRun(const std::set<std::string>& names,
+                                       const std::string& typed);
+
+// Of the run last written to if `run` is empty.
+absl::StatusOr<std::vector<store::StoredAttempt>> AttemptsOfRun(store::Reader& reader,
+                                                                const std::string& run);
+
 struct OpenedRun {
   std::unique_ptr<store::Reader> reader;
   std::vector<store::StoredAttempt> attempts;  // At least one.
+  std::vector<std::string> unreadable;  // A sentence for each file or folder. It may be the run's.
 };
 
-// Then opens the run, or if `run` is empty the one that was written to last, as it stood in
-// `attempt`.
+// Updates the index, and opens `run` (the latest if that is empty) as it stood in `attempt`.
 absl::StatusOr<OpenedRun> OpenRun(const store::Location& location, const std::string& run,
                                   Terminal terminal, std::optional<int64_t> attempt = std::nullopt);
 

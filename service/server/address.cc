@@ -39,7 +39,7 @@ absl::StatusOr<std::string> CleanHost(std::string host) {
   }
   if (std::count(host.begin(), host.end(), ':') == 1 || host.find("]:") != std::string::npos) {
     return absl::InvalidArgumentError(
-        fmt::format("--host {:?} has a port; give that with --debugger_port", host));
+        fmt::format("--host {:?} has a port; give that with --port or --debugger_port", host));
   }
   std::erase_if(host, [](char letter) { return letter == '[' || letter == ']'; });
   // gRPC would settle for ::1 if 127.0.0.1 were taken, and trainers would reach either server.

@@ -18,9 +18,9 @@ import numpy as np
 import pytest
 from clickhouse import ClickHouse
 from conftest import HEALTHPILL, Logdir, run, wait_until
-from healthpill.v1.collector_pb2 import Batch
 
 import healthpill
+from healthpill.v1.collector_pb2 import Batch
 
 
 def frame(version=1, **fields):
@@ -209,7 +209,7 @@ def test_a_file_that_cannot_be_read_is_named_and_its_rank_is_missed(files):
     write(files, "b", [frame(version=2, trainer={"run": "r", "rank": 1, "id": "x"})])
     write(files, "c", [b"no frames in this file at all"])
     result = files.command("diagnose")
-    assert "1 step on 1 of 3 ranks" in result.stdout
+    assert "as far as it could be seen: 1 step on 1 of 3 ranks" in result.stdout
     assert re.search(r"b.pills.*version 2.*upgrade.*\n.*c.pills.*no rank's file", result.stderr)
 
 
@@ -330,3 +330,37 @@ def test_import_stores_each_pill_once(files, tmp_path, kind):
         assert "on rank 1, which stopped without closing" in headline(files)
         assert run("import", files.logdir / "r", "--run", "other", *store).returncode == 0
         assert len(run("pills", "--format=jsonl", *store).stdout.splitlines()) == 10
+
+
+def test_a_name_that_differs_in_case_is_another_run_in_the_store_or_the_files(files, serve):
+    server = serve()
+    with healthpill.Client(server.address, "exp") as client:
+        client.log(0, {"loss": math.nan})
+    with healthpill.Client(run="EXP", logdir=files.logdir) as client:
+        client.log(0, {"loss": 1.0})
+    assert files.diagnose("--run", "exp")["verdict"] == "nonfinite"
+    assert files.command("delete", "exp").returncode == 0
+    assert {row["run"] for row in files.pills()} == {"EXP"}
+
+
+def test_a_read_error_that_passes_loses_nothing(files, preloading):
+    pieces = frames([1.0] * 400 + [math.nan])
+    write(files, "a", pieces)
+    failing = preloading(f"""
+        #include <errno.h>
+        #include <sys/syscall.h>
+        #include <unistd.h>
+        ssize_t read(int file, void* bytes, size_t size) {{
+          off_t at = lseek(file, 0, SEEK_CUR);
+          if (at > 9000 && lseek(file, 0, SEEK_END) == {sum(map(len, pieces))}) {{
+            errno = EIO;
+            return -1;
+          }}
+          if (at >= 0) lseek(file, at, SEEK_SET);
+          return syscall(SYS_read, file, bytes, size);
+        }}""")
+    assert (
+        "as far as it could be seen" in run("diagnose", "--logdir", files.logdir, **failing).stdout
+    )
+    diagnosis = files.diagnose()
+    assert (diagnosis["verdict"], diagnosis["blind_spots"]) == ("nonfinite", [])

@@ -45,7 +45,7 @@ std::vector<fs::path> PathsIn(const fs::path& top, std::vector<std::string>& fau
         paths.push_back(entry.path());
       } else if (depth < kLevelsSearched && entry.is_directory(error)) {
         std::ranges::move(EntriesOf(entry.path(), error), std::back_inserter(level));
-        if (error && depth == 1 && entry.path().filename() != "lost+found") {
+        if (error && entry.path().filename() != "lost+found") {
           faults.push_back(
               fmt::format("{:?} is left out: {}", entry.path().string(), error.message()));
         }

@@ -2,12 +2,8 @@
 
 #include <fmt/format.h>
 #include <spdlog/spdlog.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <fstream>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -34,26 +30,10 @@ struct Bookmark {
   uint64_t size = 0;
   int64_t modified = 0;
   Cursor cursor;
+  bool had_read_error = false;
 };
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Bookmark, size, modified, cursor)
-
-fs::path Root() {
-  const char* temporary = secure_getenv("TMPDIR");
-  return fs::path(temporary != nullptr && *temporary != '\0' ? temporary : "/tmp") /
-         fmt::format("healthpill-{}", geteuid());
-}
-
-fs::path Canonical(const fs::path& logdir) {
-  std::error_code error;
-  return fs::weakly_canonical(fs::absolute(logdir, error), error) / "";
-}
-
-bool IsOurs(const fs::path& folder) {
-  struct stat status{};
-  return lstat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
-         status.st_uid == geteuid();
-}
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Bookmark, size, modified, cursor, had_read_error)
 
 std::string Rest(std::istream& file) {
   std::ostringstream text;
@@ -61,47 +41,12 @@ std::string Rest(std::istream& file) {
   return std::move(text).str();
 }
 
-std::string TextOf(const fs::path& path) {
-  std::ifstream file(path);
-  return Rest(file);
-}
-
-// An index serves one build, as it holds the rules' memory; and one boot, as it is never synced.
-std::string Stamp() {
-  std::error_code error;
-  return fmt::format("{} {}",
-                     fs::last_write_time("/proc/self/exe", error).time_since_epoch().count(),
-                     TextOf("/proc/sys/kernel/random/boot_id"));
-}
-
-void RemoveIndexesOfRemovedFolders() {
-  std::error_code error;
-  for (const fs::directory_entry& entry : fs::directory_iterator(Root(), error)) {
-    const std::string logdir = TextOf(entry.path() / "logdir");
-    if (!logdir.empty() && !fs::exists(logdir, error) && !error) fs::remove_all(entry, error);
-  }
-}
-
 // Holds the index's lock.
 class Update {
  public:
   static absl::StatusOr<Update> Begin(const fs::path& logdir) {
-    const fs::path index = IndexOf(logdir);
-    const fs::path home = index.parent_path();
-    std::error_code error;
-    const bool is_new = !index.empty() && fs::create_directory(home, error);
-    store::LogdirLock lock(index.empty() ? nullptr : std::fopen((home / "lock").c_str(), "ae"),
-                           &std::fclose);
-    if (!lock) return absl::PermissionDeniedError("the folder cannot be written, or is not yours");
-    flock(fileno(lock.get()), LOCK_EX);
-    if (is_new) RemoveIndexesOfRemovedFolders();
-    if (TextOf(index / "stamp") != Stamp()) {
-      fs::remove_all(index, error);
-      fs::create_directory(index, error);
-      std::ofstream(home / "logdir") << Canonical(logdir).string();
-      std::ofstream(index / "stamp") << Stamp();
-    }
-    return Update(index, std::move(lock));
+    HP_ASSIGN_OR_RETURN(store::LogdirLock lock, LockIndex(logdir));
+    return Update(IndexOf(logdir), std::move(lock));
   }
 
   // Removes each run that its files, as they are now, would not have given.
@@ -118,7 +63,7 @@ class Update {
         const std::vector<const RankFile*>& of_rank = by_rank[{attempt.run, attempt.rank}];
         if (attempt.number >= std::ssize(of_rank)) break;
         const RankFile& file = *of_rank[attempt.number];
-        if (native::SenderOf(*file.trainer) != attempt.sender || WasRewritten(file)) break;
+        if (native::SenderOf(*file.trainer) != attempt.sender || MustBeReadAgain(file)) break;
         matched.push_back(&file);
       }
       if (matched.size() == of_run.size()) {
@@ -150,7 +95,10 @@ class Update {
     // If this is not written, the older bookmark serves as well.
     const fs::path draft = index_ / "draft";
     std::ofstream out(draft, std::ios::binary);
-    out << nlohmann::json(Bookmark{file.size, file.modified, bookmark.cursor}) << '\n' << memory;
+    out << nlohmann::json(
+               Bookmark{file.size, file.modified, bookmark.cursor, absl::IsUnavailable(status)})
+        << '\n'
+        << memory;
     std::error_code error;
     if (out.flush()) fs::rename(draft, BookmarkPath(file), error);
     return absl::OkStatus();
@@ -172,10 +120,11 @@ class Update {
   }
 
   // Whether it has lost bytes that were read, or has a frame where it had damage. A reader on NFS
-  // may see a hole that is filled in later.
-  bool WasRewritten(const RankFile& file) const {
+  // may see a hole that is filled in later, or an error that passes.
+  bool MustBeReadAgain(const RankFile& file) const {
     std::ifstream saved(BookmarkPath(file), std::ios::binary);
     const Bookmark bookmark = Parse(saved);
+    if (bookmark.had_read_error) return true;
     if (bookmark.size == file.size && bookmark.modified == file.modified) return false;
     if (file.size < bookmark.cursor.offset) return true;
     std::ifstream bytes(file.path, std::ios::binary);
@@ -206,24 +155,17 @@ absl::Status UpdateOrFail(const fs::path& logdir, std::span<const RankFile> file
 
 }  // namespace
 
-fs::path IndexOf(const fs::path& logdir) {
-  mkdir(Root().c_str(), S_IRWXU);
-  if (!IsOurs(Root())) return {};
-  return Root() / fmt::format("{:016x}", store::Fingerprint(Canonical(logdir).string())) / "index";
-}
-
 absl::Status UpdateIndex(const fs::path& logdir, std::span<const RankFile> files,
                          const std::string& run) {
   if (files.empty()) {
-    std::error_code error;
-    fs::remove_all(IndexOf(logdir).parent_path(), error);
+    RemoveIndex(logdir);
     return absl::OkStatus();
   }
   absl::Status status = UpdateOrFail(logdir, files, run);
   if (status.ok()) return status;
   return absl::UnavailableError(
       fmt::format("cannot index the ranks' files in {:?}: {}; set TMPDIR to a local disk with room",
-                  Root().string(), std::string(status.message())));
+                  IndexRoot().string(), std::string(status.message())));
 }
 
 }  // namespace healthpill::files

@@ -8,11 +8,9 @@
 
 #include "absl/status/status.h"
 #include "service/ingest/files/folder.h"
+#include "service/ingest/files/index_folder.h"
 
 namespace healthpill::files {
-
-// It need not exist. Empty if the user has no folder of their own there.
-std::filesystem::path IndexOf(const std::filesystem::path& logdir);
 
 // Reads what is new in `files`, which must be all that the logdir has. Other processes may do the
 // same, or read the index, meanwhile. If `run` names a run exactly, only that is read.

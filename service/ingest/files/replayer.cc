@@ -110,7 +110,8 @@ absl::Status Replayer::Replay(const RankFile& file, Cursor& cursor, std::string&
     cursor.time_us = std::min(cursor.time_us, INT64_MAX - 1) + 1;  // Readers look for a new time.
   }
   facts.push_back(ToFact(cursor.state));
-  writer_->CommitAndWait();  // Findings follow their records, and would bring back the old time.
+  // Rules write their findings with the old time, which must not overwrite the new one.
+  writer_->CommitAndWait();
   const auto attempt = attempt_as_of(cursor.time_us);
   for (Fact& fact : facts) writer_->Write(attempt, std::move(fact));
   writer_->CommitAndWait();
