@@ -68,13 +68,13 @@ absl::Status Site::ChooseToken(const std::optional<std::filesystem::path>& keep_
   return WriteSecret(file, token().text() + "\n");
 }
 
-absl::Status Site::Start(http::Routes routes, const web::Entrance& entrance) {
+absl::Status Site::Start(http::Routes routes, const web::TrainerAddresses& addresses) {
   if (!store_.url) {
     store_.index = files::IndexOf(store_.logdir);
     indexer_ = StartIndexer(store_.logdir);
   }
   http::AddTensorBoardRoutes(store_, routes);
-  web::AddPageRoutes(store_, entrance, routes);
+  web::AddPageRoutes(store_, addresses, routes);
   HP_ASSIGN_OR_RETURN(server_, http::Server::Start(http_, std::move(routes)));
   return absl::OkStatus();
 }

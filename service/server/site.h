@@ -42,7 +42,7 @@ class Site {
   absl::Status ChooseToken(const std::optional<std::filesystem::path>& keep_token_in);
 
   // Serves `routes` and those that read the store, and the ranks' files in its logdir.
-  absl::Status Start(http::Routes routes, const web::Entrance& entrance);
+  absl::Status Start(http::Routes routes, const web::TrainerAddresses& addresses);
 
   const std::string& host() const { return http_.host; }
   bool is_on_loopback() const { return is_on_loopback_; }

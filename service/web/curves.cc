@@ -7,7 +7,7 @@
 #include <set>
 
 #include "kernels/status_macros.h"
-#include "service/diagnosis/rules/checker.h"
+#include "service/diagnosis/rules/tensor_filter.h"
 #include "service/web/listing.h"
 
 namespace healthpill::web {
@@ -145,7 +145,7 @@ StepLoss LossOf(std::span<const Record> records) {
 absl::StatusOr<std::vector<Curve>> LoadCurves(const Subject& subject) {
   store::Reader& reader = subject.reader;
   HP_ASSIGN_OR_RETURN(const auto steps, StepsIn(reader, subject.timeline, subject.span.steps));
-  HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, reader.TensorsOf(subject.rank().run));
+  HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, reader.TensorsOf(subject.attempt().run));
   HP_ASSIGN_OR_RETURN(const auto typical, reader.RecordsOfEach(TypicalSteps(subject, steps),
                                                                std::nullopt, /*only_bad=*/false));
   const Survey survey(typical);

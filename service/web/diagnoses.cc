@@ -10,7 +10,7 @@ absl::StatusOr<std::shared_ptr<const diagnosis::Diagnosis>> Diagnoses::Of(
     store::Reader& reader, const std::vector<store::StoredAttempt>& attempts) {
   constexpr int kRestPerWork = 9;
   uint64_t writes = 0;
-  for (const store::StoredAttempt& attempt : attempts) writes += attempt.last_write_us;
+  for (const store::StoredAttempt& attempt : attempts) writes += attempt.id + attempt.last_write_us;
   const std::scoped_lock lock(mutex_);
   Kept& kept =
       kept_[{attempts[0].run, std::ranges::max_element(attempts, {}, &Attempt::number)->number}];

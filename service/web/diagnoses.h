@@ -26,7 +26,7 @@ class Diagnoses {
 
   struct Kept {
     std::shared_ptr<const diagnosis::Diagnosis> diagnosis;
-    uint64_t writes = 0;  // Changes with each.
+    uint64_t writes = 0;  // Changes with each write, and when a run is indexed anew.
     Clock::time_point good_until;
   };
 

@@ -53,7 +53,7 @@ std::optional<int64_t> StepOfInterest(const Subject& subject) {
 
 std::vector<store::StepKey> TypicalSteps(const Subject& subject, StepSpan steps) {
   // One step of each kind, the fullest first; but the failure is read in its own order.
-  const int64_t first_harmful = subject.FirstHarmfulStep(subject.rank());
+  const int64_t first_harmful = subject.FirstHarmfulStep(subject.attempt());
   std::map<std::tuple<int64_t, std::optional<int64_t>>, int64_t, std::greater<>> kinds;
   for (const store::StoredStep& step : steps) {
     const auto [kind, is_new] = kinds.try_emplace({step.records, step.graph}, step.number);
@@ -84,7 +84,8 @@ absl::StatusOr<std::vector<int64_t>> TensorsInOrder(const Subject& subject, Step
       if (seen.insert(each.tensor_id).second) ids.push_back(each.tensor_id);
     }
   }
-  HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, subject.reader.TensorsOf(subject.rank().run));
+  HP_ASSIGN_OR_RETURN(const store::Tensors* tensors,
+                      subject.reader.TensorsOf(subject.attempt().run));
   AddRareTensors(*tensors, subject.attempts.front().rank == subject.attempts.back().rank, ids);
   return ids;
 }
@@ -95,14 +96,17 @@ absl::StatusOr<FirstMovers> FindFirstMovers(const Subject& subject) {
                       StepsIn(subject.reader, subject.timeline, {.last = last}));
   if (steps.empty()) return FirstMovers();
   const store::StepKey key = subject.timeline.KeyOf(steps.back().number);
-  std::erase_if(steps, [&, graph = steps.back().graph](const Step& step) {
-    return step.graph != graph || subject.timeline.KeyOf(step.number).attempt != key.attempt;
-  });
+  std::erase_if(steps,
+                [graph = steps.back().graph](const Step& step) { return step.graph != graph; });
+  std::vector<store::StepKey> keys;
+  for (const Step& step :
+       std::span(steps).last(std::min(steps.size(), diagnosis::kStepsSearchedForMovers))) {
+    keys.push_back(subject.timeline.KeyOf(step.number));
+  }
   HP_ASSIGN_OR_RETURN(const std::vector<Record> records,
                       subject.reader.Records(*key.attempt, key.step));
-  HP_ASSIGN_OR_RETURN(
-      diagnosis::Movers movers,
-      diagnosis::FindMovers(subject.reader, *key.attempt, steps, key.step, LossOf(records).name()));
+  HP_ASSIGN_OR_RETURN(diagnosis::Movers movers,
+                      diagnosis::FindMovers(subject.reader, keys, LossOf(records).name()));
   return FirstMovers{key.step, std::move(movers)};
 }
 

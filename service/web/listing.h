@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "service/diagnosis/trace/movers.h"
+#include "service/diagnosis/divergence/movers.h"
 #include "service/web/subject.h"
 
 namespace healthpill::web {

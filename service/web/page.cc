@@ -8,14 +8,13 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "absl/strings/str_split.h"
 #include "kernels/status_macros.h"
 #include "service/diagnosis/report/json.h"
-#include "service/diagnosis/tensor.h"
 #include "service/web/curves.h"
 #include "service/web/files.h"
 #include "service/web/listing.h"
 #include "service/web/map.h"
+#include "service/web/panel.h"
 
 namespace healthpill::web {
 namespace {
@@ -26,11 +25,9 @@ using Attempts = std::vector<store::StoredAttempt>;
 
 constexpr size_t kMostCells = 1 << 20;
 constexpr size_t kMostIds = 1 << 18;
-constexpr size_t kMostNeighbours = 64;
-constexpr size_t kMostSightings = 64;
-constexpr int64_t kLinesAround = 6;
 
-absl::StatusOr<Response> Overview(const store::Location& location, const Entrance& entrance) {
+absl::StatusOr<Response> Overview(const store::Location& location,
+                                  const TrainerAddresses& addresses) {
   HP_ASSIGN_OR_RETURN(const auto readers, store::OpenReaders(location));
   Attempts attempts;
   for (const auto& reader : readers) {
@@ -45,7 +42,7 @@ absl::StatusOr<Response> Overview(const store::Location& location, const Entranc
     std::set<int64_t> numbers;
     for (const Attempt& attempt : of_run) numbers.insert(attempt.number);
     const bool can_pause =
-        entrance.address && !std::ranges::all_of(of_run, &Attempt::filters_itself);
+        addresses.address && !std::ranges::all_of(of_run, &Attempt::filters_itself);
     by_time.emplace(time, Json{{"name", of_run[0].run},
                                {"last_write", static_cast<double>(time) / 1e6},
                                {"ranks", ranks},
@@ -54,9 +51,9 @@ absl::StatusOr<Response> Overview(const store::Location& location, const Entranc
   }
   Json runs = Json::array();
   for (auto& [time, run] : by_time) runs.push_back(std::move(run));
-  return http::JsonResponse({{"address", entrance.address ? Json(*entrance.address) : Json()},
-                             {"native_address", entrance.native_address},
-                             {"needs_token", entrance.needs_token},
+  return http::JsonResponse({{"address", addresses.address ? Json(*addresses.address) : Json()},
+                             {"native_address", addresses.native_address},
+                             {"needs_token", addresses.needs_token},
                              {"logdir", location.ToString()},
                              {"runs", runs}});
 }
@@ -69,7 +66,7 @@ absl::StatusOr<Json> Tensors(const Request&, const Subject& subject) {
   HP_ASSIGN_OR_RETURN(const std::vector<store::StoredStep> steps,
                       subject.timeline.Steps(subject.reader));
   HP_ASSIGN_OR_RETURN(const std::vector<int64_t> ids, TensorsInOrder(subject, steps));
-  HP_ASSIGN_OR_RETURN(const store::Tensors* known, subject.reader.TensorsOf(subject.rank().run));
+  HP_ASSIGN_OR_RETURN(const store::Tensors* known, subject.reader.TensorsOf(subject.attempt().run));
   Json tensors = Json::array();
   for (const int64_t id : ids) {
     if (!known->contains(id)) continue;  // Its run is being deleted.
@@ -85,7 +82,7 @@ absl::StatusOr<Json> Tensors(const Request&, const Subject& subject) {
     segments.push_back(
         {{"attempt", attempt.number}, {"first", numbers.first}, {"last", numbers.last}});
   }
-  return Json{{"rank", subject.rank().rank},
+  return Json{{"rank", subject.attempt().rank},
               {"first", steps.empty() ? Json() : Json(steps.front().number)},
               {"last", steps.empty() ? Json() : Json(steps.back().number)},
               {"segments", std::move(segments)},
@@ -170,86 +167,6 @@ absl::StatusOr<Json> RankMap(const Request&, const Subject& subject) {
   return json;
 }
 
-absl::StatusOr<Json> Excerpt(const Subject& subject, const std::optional<SourceLine>& source) {
-  if (!source) return Json();
-  HP_ASSIGN_OR_RETURN(const std::optional<std::string> text,
-                      subject.reader.Source(subject.rank(), source->file));
-  const std::vector<std::string> all = absl::StrSplit(text.value_or(""), '\n');
-  const int64_t line = std::clamp<int64_t>(source->line, 1, std::ssize(all));
-  const int64_t first = std::max<int64_t>(1, line - kLinesAround);
-  const int64_t last = text ? std::min(std::ssize(all), line + kLinesAround) : first - 1;
-  return Json{{"file", source->file},
-              {"line", source->line},
-              {"first_line", first},
-              {"lines", std::vector(all.begin() + first - 1, all.begin() + last)}};
-}
-
-// With the name by which its records go, if it has any.
-Json Neighbour(const store::Tensors& tensors, const std::string& name, const std::string& op) {
-  const std::optional<Role> role = diagnosis::OwnRole(tensors, name);
-  return {{"name", name},
-          {"op", op.empty() ? Json() : Json(op)},
-          {"role", role ? Json(Name(*role)) : Json()}};
-}
-
-absl::StatusOr<Json> PlaceJson(const Subject& subject, const store::Tensors& tensors,
-                               const std::string& name) {
-  HP_ASSIGN_OR_RETURN(const diagnosis::Place place,
-                      diagnosis::FindPlace(subject.reader, subject.rank(), name));
-  const Node producer = place.producer.value_or(Node());
-  Json json = {{"op", place.producer ? Json(producer.op) : Json()},
-               {"through", producer.through},
-               {"inputs", Json::array()},
-               {"consumers", Json::array()}};
-  for (const std::string& input : producer.inputs) {
-    if (json["inputs"].size() < kMostNeighbours)
-      json["inputs"].push_back(Neighbour(tensors, input, ""));
-  }
-  for (const Node& node : place.consumers) {
-    if (json["consumers"].size() == kMostNeighbours) break;
-    json["consumers"].push_back(
-        Neighbour(tensors, place.is_in_outline ? node.name : node.name + ":0", node.op));
-  }
-  HP_ASSIGN_OR_RETURN(json["source"], Excerpt(subject, place.source));
-  return json;
-}
-
-absl::StatusOr<Json> Tensor(const Request& request, const Subject& subject) {
-  const std::string name = request.Text("name").value_or("");
-  HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, subject.reader.TensorsOf(subject.rank().run));
-  const std::optional<Role> own_role = diagnosis::OwnRole(*tensors, name);
-  if (!own_role) return absl::NotFoundError(fmt::format("there is no tensor {:?}", name));
-  const Role role = ParseRole(request.Text("role").value_or("")).value_or(*own_role);
-  HP_ASSIGN_OR_RETURN(Json json, PlaceJson(subject, *tensors, name));
-
-  HP_ASSIGN_OR_RETURN(
-      const std::vector<Record> history,
-      diagnosis::LoadHistory(subject.reader, subject.timeline, name, role, subject.span.steps));
-  const std::optional<DType> dtype = history.empty() ? std::nullopt : history.back().dtype;
-  json["largest"] = dtype && IsFloating(*dtype) ? Json(LargestFinite(*dtype)) : Json();
-  json["history"] = Json::array();
-  for (const Record& record : diagnosis::Condense(history, subject.span.columns)) {
-    json["history"].push_back(
-        ToJson(*subject.timeline.KeyOf(record.step).attempt, {record.step, record.step}, record));
-  }
-
-  json["at"] = Json::array();
-  HP_ASSIGN_OR_RETURN(std::optional<int64_t> step, request.Integer("step"));
-  if (!step && history.empty()) return json;
-  const store::RecordFilter filter{.step = step ? *step : history.back().step,
-                                   .tensor = NamePattern::Exactly(name),
-                                   .role = role};
-  HP_RETURN_IF_ERROR(subject.timeline.ForEachStep(
-      subject.reader, filter,
-      [&](const Attempt& attempt, const Step& own, const std::vector<Record>& records) {
-        for (const Record& record :
-             std::span(records).first(std::min(kMostSightings, records.size()))) {
-          json["at"].push_back(ToJson(attempt, own, record));
-        }
-      }));
-  return json;
-}
-
 std::string ContentType(std::string_view name) {
   if (name.ends_with(".html")) return "text/html; charset=utf-8";
   if (name.ends_with(".css")) return "text/css; charset=utf-8";
@@ -258,7 +175,7 @@ std::string ContentType(std::string_view name) {
 
 }  // namespace
 
-void AddPageRoutes(const store::Location& location, const Entrance& entrance,
+void AddPageRoutes(const store::Location& location, const TrainerAddresses& addresses,
                    http::Routes& routes) {
   for (const File& file : Files()) {
     routes.push_back({"GET", fmt::format("/{}", file.name == "index.html" ? "" : file.name),
@@ -266,8 +183,9 @@ void AddPageRoutes(const store::Location& location, const Entrance& entrance,
                         return Response{ContentType(file.name), std::string(file.bytes)};
                       }});
   }
-  routes.push_back({"GET", "/page/overview",
-                    [location, entrance](const Request&) { return Overview(location, entrance); }});
+  routes.push_back({"GET", "/page/overview", [location, addresses](const Request&) {
+                      return Overview(location, addresses);
+                    }});
 
   const auto diagnoses = std::make_shared<Diagnoses>();
   const auto add = [&](const char* method, const std::string& name,
@@ -289,7 +207,7 @@ void AddPageRoutes(const store::Location& location, const Entrance& entrance,
   add("GET", "curves", Curves);
   add("POST", "map", TensorMap);
   add("GET", "ranks", RankMap);
-  add("GET", "tensor", Tensor);
+  add("GET", "tensor", TensorPanel);
 }
 
 }  // namespace healthpill::web

@@ -10,12 +10,13 @@
 namespace healthpill::web {
 
 // How trainers connect, for the page to show.
-struct Entrance {
+struct TrainerAddresses {
   std::optional<std::string> address;  // Nothing if they cannot.
   std::string native_address;          // With TLS, if there is any.
   bool needs_token = false;
 };
 
-void AddPageRoutes(const store::Location& location, const Entrance& entrance, http::Routes& routes);
+void AddPageRoutes(const store::Location& location, const TrainerAddresses& addresses,
+                   http::Routes& routes);
 
 }  // namespace healthpill::web

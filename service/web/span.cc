@@ -4,7 +4,7 @@
 #include <set>
 
 #include "kernels/status_macros.h"
-#include "service/diagnosis/rules/warnings.h"
+#include "service/diagnosis/warnings.h"
 
 namespace healthpill::web {
 

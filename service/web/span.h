@@ -25,7 +25,7 @@ absl::StatusOr<std::vector<store::StoredStep>> StepsIn(store::Reader& reader,
 // Equal shares of these steps.
 std::vector<StepSpan> ShareOut(StepSpan steps, size_t most);
 
-// In records, beside those that are read.
+// The fixed cost of reading one step, in records.
 inline constexpr int64_t kStepCost = 64;
 
 // A step that stands for some shares.

@@ -43,7 +43,7 @@ int64_t Subject::FirstHarmfulStep(const Attempt& attempt) const {
   constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
   const Attempt& latest =
       attempt.rank == timeline.rank()
-          ? rank()
+          ? timeline.latest()
           : *std::prev(std::ranges::upper_bound(attempts, attempt.rank, {}, &Attempt::rank));
   if (attempt.number < latest.number) {
     const auto failed = std::ranges::find(diagnosis->failed_attempts, attempt.number,

@@ -21,9 +21,9 @@ struct Subject {
   std::shared_ptr<const diagnosis::Diagnosis> diagnosis;
   Span span;
 
-  const store::StoredAttempt& rank() const { return timeline.latest(); }
+  const store::StoredAttempt& attempt() const { return timeline.latest(); }
 
-  // From which on an attempt's new kinds of value are part of a failure.
+  // The first step in which an attempt's non-finite values count as a failure, or INT64_MAX.
   int64_t FirstHarmfulStep(const Attempt& attempt) const;
 };
 

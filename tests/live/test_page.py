@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import requests
 import torch
-from conftest import HEALTHPILL, wait_until
+from conftest import HEALTHPILL, send, wait_until
 from playwright.sync_api import expect
 from torch_models import Net, huge_at, train
 
@@ -359,3 +359,20 @@ def test_tensors_that_are_seldom_seen_are_listed(serve):
     log(server, range(200), lambda step: {f"experts.{step}": np.ones(2), "loss": 1.0})
     listed = requests.get(f"{server.url}/page/tensors").json()["tensors"]
     assert len({each["name"] for each in listed}) == len(listed) == 201
+
+
+def test_a_tensors_panel_shows_its_first_bad_sighting_among_many(serve, page):
+    server = serve()
+    with healthpill.Client(server.address, "exp") as client:
+        for sighting in range(100):
+            client.log(0, {"loss": np.nan if sighting == 70 else 1.0})
+    page.goto(f"{server.url}/#run=exp&tensor=loss&step=0")
+    expect(page.locator("#tensor-head")).to_contain_text("71 of 100 records")
+
+
+def test_a_value_that_a_native_client_sent_is_shown(serve, page):
+    server = serve("--keep", "x")
+    tensor = {"name": "x", "dtype": "float64", "shape": [1], "data": np.float64(1234.5).tobytes()}
+    send(server, {"steps": [{"number": 0, "tensors": [tensor]}]})
+    page.goto(f"{server.url}/#tensor=x&step=0")
+    expect(page.locator("#value-grid")).to_contain_text("1234.5")

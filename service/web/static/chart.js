@@ -23,7 +23,9 @@ const FAR = 1.25;
  */
 function verticalScale(rows, largest) {
   const extremes = rows.map((row) => [statistic(row, "min") ?? 0, statistic(row, "max") ?? 0]);
-  const sizes = extremes.map(([min, max]) => Math.max(-min, max)).filter((size) => size > 0);
+  const sizes = extremes
+    .map(([min, max]) => Math.max(-min, max))
+    .filter((size) => size > 0 && size < Infinity);
   const peak = sizes.length > 0 ? Math.max(...sizes) : 1;
   const knee = 10 ** Math.floor(Math.log10(Math.max(Math.min(peak, ...sizes), 1e-300)));
   const bend = (/** @type {number} */ value) =>

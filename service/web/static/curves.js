@@ -53,7 +53,7 @@ export function loadCurves(scene, query, done) {
   return fetchCurves();
 }
 
-/** The first of each kind but the last, and the chosen one or else a validation loss. */
+/** The loss, the gradients' norm and the rate; and the chosen scalar, or a validation loss. */
 function shownCurves() {
   const usual = loaded.own.filter(
     ({ kind }, i) => kind !== "scalar" && kind !== loaded.own[i - 1]?.kind,

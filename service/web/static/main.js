@@ -87,7 +87,7 @@ async function sceneOf(run) {
     listing.tensors = known;
   }
   sceneVersion = version;
-  return { run, attempt, diagnosis, listing, others, live: run.can_pause };
+  return { run, attempt, diagnosis, listing, others, hasDebugger: Boolean(overview?.address) };
 }
 
 let drawing = Promise.resolve();

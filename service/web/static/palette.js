@@ -5,7 +5,7 @@ const SHADES = 64;
 const DECADES = 6;
 
 /** @param {string} name */
-export const themed = (name) =>
+const themed = (name) =>
   getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
 /** @param {string} name */

@@ -4,7 +4,7 @@ import { chart } from "./chart.js";
 import { give, showRules } from "./controls.js";
 import { button, byId, fill, html } from "./dom.js";
 import { counted, roleName, typeAndShape } from "./format.js";
-import { nonFiniteCounts, pillBar, pillFigures } from "./pill.js";
+import { pillBar, pillFigures } from "./pill.js";
 import { shownRange } from "./range.js";
 import { sourceBlock } from "./source.js";
 import { showValue } from "./value.js";
@@ -15,7 +15,6 @@ import * as view from "./view.js";
 /** @typedef {import("./types.js").Row} Row */
 
 const CHART_COLUMNS = 160;
-const MOST_NEIGHBOURS = 50;
 
 /** @type {Scene | null} */
 let scene = null;
@@ -32,16 +31,20 @@ function title(name) {
   return html("div", { class: "title" }, html("h2", {}, name), closer);
 }
 
-/** @type {(heading: string, neighbours: import("./types.js").Neighbour[]) => Node | false} */
-function neighbourList(heading, neighbours) {
-  const items = neighbours.slice(0, MOST_NEIGHBOURS).map(({ name, op, role }) => {
+/**
+ * @param {string} heading
+ * @param {import("./types.js").Neighbour[]} neighbours
+ * @param {number} count Of all, of which those are the first.
+ */
+function neighbourList(heading, neighbours, count) {
+  const items = neighbours.map(({ name, op, role }) => {
     const link = role
       ? view.tensorLink({ tensor: name, role })
       : html("span", { class: "name" }, name);
     const remark = [op, !role && "not watched"].filter(Boolean).join(", ");
     return html("li", {}, link, html("span", { class: "faint" }, remark));
   });
-  const more = neighbours.length - items.length;
+  const more = count - items.length;
   const rest = more > 0 && html("li", { class: "faint" }, `and ${more} more`);
   return items.length > 0 && section(heading, html("ul", {}, items, rest));
 }
@@ -57,22 +60,17 @@ function ruleButtons(name) {
   return html("section", { class: "bar" }, buttons);
 }
 
-/**
- * Of a name that occurs many times in a step, the first bad occurrence says the most.
- * @param {Row[]} at
- */
-function pillSection(at) {
-  const row = at.find(nonFiniteCounts) ?? at[at.length - 1];
-  const times = at.length > 1 ? ` · ${at.indexOf(row) + 1} of ${counted(at.length, "record")}` : "";
+/** @param {import("./types.js").Sighting} at */
+function pillSection({ row, index, count }) {
+  const times = count > 1 ? ` · ${index + 1} of ${counted(count, "record")}` : "";
   return section(`Step ${row.step}${times}`, pillBar(row), pillFigures(row));
 }
 
 /** @type {(scene: Scene, name: string, detail: Detail) => void} */
-function render({ live, listing }, name, detail) {
-  const { op, through, inputs, consumers, source, largest, at } = detail;
-  const history = /** @type {Row[]} */ (detail.history.filter(Boolean));
+function render({ run, listing }, name, detail) {
+  const { op, through, inputs, consumers, source, largest, history, at } = detail;
   /** @type {Row | undefined} */
-  const any = at[0] ?? history[0];
+  const any = at?.row ?? history[0];
   const kind = [op, any && roleName(any.role), any && typeAndShape(any), `rank ${listing.rank}`];
   const absent = html("p", { class: "faint" }, "It has no record in this step.");
   const choose = (/** @type {number} */ step) => view.go({ step }, { transient: true });
@@ -80,16 +78,16 @@ function render({ live, listing }, name, detail) {
     byId("tensor-head"),
     title(name),
     html("p", { class: "faint" }, kind.filter(Boolean).join(" · ")),
-    at.length > 0 ? pillSection(at) : section(`Step ${view.integer("step") ?? ""}`, absent),
+    at ? pillSection(at) : section(`Step ${view.integer("step") ?? ""}`, absent),
   );
   fill(
     byId("tensor-rest"),
-    history.length > 0 && section("Over time", chart(history, largest, at[0]?.step, choose)),
-    neighbourList("Inputs", inputs),
+    history.length > 0 && section("Over time", chart(history, largest, at?.row.step, choose)),
+    neighbourList("Inputs", inputs, detail.input_count),
     through.some((each) => each !== op) && section("Through", html("code", {}, through.join(", "))),
-    neighbourList("Consumers", consumers),
+    neighbourList("Consumers", consumers, detail.consumer_count),
     source && section("Source", sourceBlock(source)),
-    live && ruleButtons(name),
+    run.can_pause && ruleButtons(name),
   );
 }
 
@@ -117,7 +115,7 @@ const load = oneAtATime(async () => {
     fill(byId("tensor-head"), title(name), html("p", { class: "faint" }, error.message));
     fill(byId("tensor-rest"));
   }
-  await showValue(shown.live ? query : null);
+  await showValue(shown.hasDebugger ? query : null);
 });
 
 /** @param {Scene | null} latest */

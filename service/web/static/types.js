@@ -54,9 +54,12 @@
 /** @typedef {{name: string, op: string | null, role?: string | null}} Neighbour */
 /** @typedef {{file: string, line: number, first_line: number, lines: string[]}} Source */
 
+/** @typedef {{row: Row, index: number, count: number}} Sighting One of a name's in a step. */
+
 /**
- * @typedef {{op: string | null, through: string[], inputs: Neighbour[], consumers: Neighbour[],
- *   source: Source | null, largest: number | null, history: (Row | null)[], at: Row[]}} Detail
+ * @typedef {{op: string | null, through: string[], inputs: Neighbour[], input_count: number,
+ *   consumers: Neighbour[], consumer_count: number, source: Source | null, largest: number | null,
+ *   history: Row[], at: Sighting | null}} Detail
  */
 
 /**
@@ -77,7 +80,7 @@
 /**
  * What is known of the run on show.
  * @typedef {{run: Run, attempt: number | null, diagnosis: Diagnosis, listing: Listing,
- *   others: Run[], live: boolean}} Scene
+ *   others: Run[], hasDebugger: boolean}} Scene
  */
 
 export {};
