@@ -100,6 +100,8 @@ class Client:
         self._recorder.close(failed=error is not None)
 
     def _add(self, step: int, found: Iterable[tuple[str, Role, Any]]) -> None:
+        if self._recorder.is_disowned:  # Another thread may have held the lock at the fork.
+            return
         with self._lock, self._recorder.gathering():
             self._recorder.begin_step(step)
             for name, role, tensor in found:

@@ -64,7 +64,7 @@ class Link:
             self.nodes.append(node)
 
     def tell(self, **fields: Any) -> None:
-        """Of a Batch."""
+        """Queues a small Batch with these fields, such as a blind spot."""
         with self._changed:
             self.notes.append(_wire.Batch(**fields))
 

@@ -17,6 +17,7 @@ from healthpill._link import Link
 from healthpill._native import Pill, Reading, Record
 from healthpill._outbox import MOST_PROBES
 from healthpill._records import (
+    MOST_TENSORS_IN_A_PROBE,
     Inputs,
     Inquiry,
     Node,
@@ -36,7 +37,6 @@ _MOST_RECORDS_IN_A_PART = 4096
 _LONGEST_PART_SECONDS = 1
 _LONGEST_GPU_PART_SECONDS = 0.1  # Only a part that has been cut is looked at for bad pills.
 _MOST_BAD_TENSORS_REMEMBERED = 1 << 18
-_MOST_TENSORS_IN_A_PROBE = 64
 _LEAST_CLOSING_SECONDS = 0.1
 _KNOWN_KINDS = operator.attrgetter("known_kinds")
 
@@ -53,8 +53,10 @@ class Recorder:
         self._bad_tensors: set[tuple[str, int, int]] = set()  # Name, role and kinds.
         self._has_turned_bad = False  # In records that have not been sent.
         self._is_gathering = False
+        self.is_disowned = False
         self.inputs: Inputs | None = None  # Of this step.
-        self.at_exit: weakref.WeakMethod[Any] | None = None  # Is told if the process has failed.
+        # Called at exit, with whether an exception went uncaught.
+        self.at_exit: weakref.WeakMethod[Any] | None = None
 
         self._lock = threading.RLock()  # Guards the rest.
         self._waiting_since: float | None = None  # When the link first saw those records.
@@ -132,9 +134,9 @@ class Recorder:
         self.warn_once("unreadable", f"{name!r} gets no pill: {error}")
         return str(error)
 
-    def record(self, name: str, role: Role, tensor: object, scale: Pill | None = None) -> None:
+    def record(self, name: str, role: Role, tensor: object) -> None:
         if self.watching and self.wants(name):
-            self.add(Record(name, role, self.read(name, tensor), scale))
+            self.add(Record(name, role, self.read(name, tensor), None))
 
     def add(self, record: Record) -> None:
         """One that is known to have newly turned bad leaves the process before this returns."""
@@ -178,7 +180,7 @@ class Recorder:
         activation: str = "",
     ) -> None:
         """Of too many tensors it takes an even sample, and with an unreadable one nothing."""
-        sample = tensors[:: 1 + len(tensors) // _MOST_TENSORS_IN_A_PROBE]
+        sample = tensors[:: 1 + len(tensors) // MOST_TENSORS_IN_A_PROBE]
         read = [(name, each) for name, each in sample if isinstance(each, Reading) and each.pill]
         with self._lock:
             if read and len(read) == len(sample) and len(self._probes) < MOST_PROBES:
@@ -263,7 +265,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._link = self.at_exit = None
         self.judge = Judge(self._settings)
-        self._closed = True
+        self._closed = self.is_disowned = True
         self.watching = False
 
     def _note_bad(self, record: Record) -> None:

@@ -8,8 +8,17 @@ from typing import Any, NamedTuple, Protocol
 
 from healthpill._native import Pill, Reading, Record
 
-LEARNING_RATE = "learning_rate"
-PROBED_LOSSES = 16  # The first calls of a loss function. Later ones would show the same.
+NAN, NEG_INF, POS_INF = 1, 2, 4  # The bits of `Reading.kinds`.
+MOST_TENSORS_IN_A_PROBE = 64
+PROBED_LOSSES = 16  # The first calls of loss functions. Later ones would show the same.
+
+Line = tuple[str, int]  # A file, and a line in it.
+NO_LINE: Line = ("", 0)
+
+
+def learning_rate_name(number: int) -> str:
+    """`number` counts the model's optimizers."""
+    return f"learning_rate/{number}" if number else "learning_rate"
 
 
 class Role(enum.IntEnum):

@@ -233,3 +233,18 @@ def test_logits_that_are_taken_for_probabilities_get_a_warning(files, activation
     callback = healthpill.keras.Callback(logdir=files.logdir)
     model.fit(X, np.eye(3)[X[:, :3].argmax(1)], BATCH, 4, verbose=0, callbacks=[callback])
     assert [each["kind"] for each in files.diagnose()["warnings"]][:1] == kinds
+
+
+def test_a_loss_by_its_short_name_and_a_schedule_under_accumulation_are_watched(files):
+    schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
+    optimizer = keras.optimizers.SGD(schedule, gradient_accumulation_steps=2)
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(1, "sigmoid")])
+    model.compile(optimizer, "crossentropy")
+    expected = []
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda *_: expected.append(float(optimizer.learning_rate))
+    )
+    callbacks = [healthpill.keras.Callback(logdir=files.logdir), note]
+    model.fit(np.eye(3)[[0, 1, 2, 0]], np.ones(4), 1, verbose=0, callbacks=callbacks)
+    rates = [row["mean"] for row in files.pills("--tensor", "learning_rate")]
+    assert rates == pytest.approx(expected)

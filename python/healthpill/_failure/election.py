@@ -1,5 +1,6 @@
 """Lets one rank report a failure that many have seen, with no collective and no lock."""
 
+import collections
 import contextlib
 import json
 import time
@@ -12,6 +13,8 @@ from healthpill._rank_file import folder_of
 from healthpill._settings import Settings, torch_distributed
 
 _POLL_SECONDS = 0.25
+
+_elections: collections.Counter[str] = collections.Counter()  # Of this process, by key.
 
 
 class _Board(Protocol):
@@ -47,7 +50,9 @@ class _Store:
 
     def __init__(self, settings: Settings, failure: str) -> None:
         self._store = torch_distributed().distributed_c10d._get_default_store()
-        self._key = f"healthpill/{settings.run}/{failure}"
+        key = f"healthpill/{settings.run}/{failure}"
+        _elections[key] += 1  # A job may train several models in turn, which may fail alike.
+        self._key = f"{key}/{_elections[key]}"
 
     def post(self, text: bytes) -> bool:
         return bool(self._store.compare_set(self._key, "", text) == text)

@@ -36,9 +36,9 @@ class Excerpt:
         self._inputs: dict[int, Inputs] = {}  # By step.
         self._steps_owed = 0
         self._skips_in_a_row = 0
-        self._has_failed = False  # Then all is broken, and only a halt is news.
+        self._has_failed = False  # After a failure, only a halted step is diagnosed.
         self._has_diverged = False
-        self.is_due = False  # Whether a step that it has taken in has ended since the last look.
+        self.is_due = False  # Whether there are new steps to diagnose.
 
     def note(self, part: Part, urgency: Urgency) -> None:
         with self._lock:
@@ -89,7 +89,7 @@ class Excerpt:
                 self._inputs.clear()
 
     def note_divergence(self) -> None:
-        """A non-finite value may yet follow, and is news."""
+        """Starts a new excerpt. A later NaN is still reported."""
         self._forget_frames()
 
     def note_failure(self, step: int) -> Inputs | None:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from healthpill import _wire
+from healthpill._diagnosis import printable
 from healthpill._failure import election, program
 from healthpill._failure.excerpt import Excerpt
 from healthpill._failure.program import Report
 from healthpill._rank_file import folder_of
-from healthpill._reading import printable
 from healthpill._records import Inputs, Part, Urgency
 from healthpill._settings import Settings
 

@@ -13,7 +13,7 @@ from healthpill._keras import sources
 from healthpill._keras.hooks import harmless
 from healthpill._keras.replay import PLUMBING, VALUELESS, Replay, line_of, plan
 from healthpill._keras.taps import Named, Tray, op_of
-from healthpill._records import Node, Role
+from healthpill._records import NO_LINE, Node, Role
 from healthpill._tensorflow import stored_values
 
 # The types that TensorFlow hands to NumPy. Any other would fail the step.
@@ -113,8 +113,8 @@ class GraphTaps:
                 if each.op.type not in VALUELESS:
                     pending += reversed(list(each.op.inputs))
         computing = [op for op in ops if op.type not in PLUMBING + VALUELESS]
-        line = line_of(computing[0]) if computing else sources.UNKNOWN
-        if line == sources.UNKNOWN and layer is not None:
+        line = line_of(computing[0]) if computing else NO_LINE
+        if line == NO_LINE and layer is not None:
             line = sources.of_layer(layer)
         through = tuple(op.type for op in reversed(computing[:16]))
         return Node(name, op_of(layer), tuple(inputs), through, *line)

@@ -33,7 +33,10 @@ class LossProbe:
 
 
 def _name_of_loss(model: Any) -> str:
-    loss = keras.losses.get(model.loss) if isinstance(model.loss, str) else model.loss
+    try:
+        loss = keras.losses.get(model.loss) if isinstance(model.loss, str) else model.loss
+    except ValueError:  # Such as "crossentropy", which `compile` resolves by the shapes.
+        return ""
     function = getattr(loss, "fn", loss)
     has_own_loss = type(model).compute_loss is not keras.Model.compute_loss
     if has_own_loss or not getattr(function, "__module__", "").startswith("keras."):

@@ -16,10 +16,9 @@ import tensorflow as tf
 from healthpill._arrays import read
 from healthpill._keras import sources
 from healthpill._keras.names import DATA
-from healthpill._records import Cause, Operand, OperandKind
+from healthpill._records import NAN, NEG_INF, NO_LINE, POS_INF, Cause, Line, Operand, OperandKind
 
-_NAN, _NEG_INF, _POS_INF = 1, 2, 4  # The bits of `Reading.kinds`.
-_INF = _NEG_INF | _POS_INF
+_INF = NEG_INF | POS_INF
 
 _MOST_OPS = 256  # For one tensor. The nearest are kept.
 _MOST_ROWS = 7  # As in kernels/rows.h.
@@ -39,7 +38,7 @@ class _Op(NamedTuple):
     attributes: dict[str, Any]
     inputs: list[int]
     dtypes: list[Any]  # Of its outputs.
-    line: sources.Line
+    line: Line
 
 
 class _Value(NamedTuple):
@@ -92,7 +91,7 @@ class Replay:
     def only_spreads(self, starts: Sequence[Any]) -> bool:
         """Whether a layer or a weight gave it a NaN. In data, a NaN may mark a missing value."""
         return any(
-            name and name.partition("/")[0] not in DATA and (read(start).kinds or 0) & _NAN
+            name and name.partition("/")[0] not in DATA and (read(start).kinds or 0) & NAN
             for name, start in zip(self._names, starts, strict=True)
         )
 
@@ -120,7 +119,7 @@ class Replay:
         return tf.function(run, autograph=False).get_concrete_function(*self._specs)
 
 
-def line_of(op: Any) -> sources.Line:
+def line_of(op: Any) -> Line:
     return sources.innermost((frame.filename, frame.lineno) for frame in op.traceback or ())
 
 
@@ -148,7 +147,7 @@ def _is_plain(dtype: Any) -> bool:
 def _copy(op: Any, inputs: list[int]) -> _Op:
     # An attribute with an underscore may name other ops of the graph.
     attributes = {key: value for key, value in op.node_def.attr.items() if key[0] != "_"}
-    line = sources.UNKNOWN if op.type == "Const" else line_of(op)
+    line = NO_LINE if op.type == "Const" else line_of(op)
     return _Op(op.type, attributes, inputs, [each.dtype for each in op.outputs], line)
 
 
@@ -157,7 +156,7 @@ def _start(name: str | None, array: Any) -> _Value:
     reading = read(array)
     kinds = reading.kinds or 0
     operand = Operand(name or "a tensor", reading)
-    return _Value(operand, kinds, came_in_bad=bool(kinds & ~_NEG_INF))
+    return _Value(operand, kinds, came_in_bad=bool(kinds & ~NEG_INF))
 
 
 def _judge(op: _Op, inputs: list[_Value], output: Any) -> _Value:
@@ -171,7 +170,7 @@ def _judge(op: _Op, inputs: list[_Value], output: Any) -> _Value:
         return _Value(operand, kinds)
 
     # An Inf can turn into a NaN, but a NaN never turns into an Inf.
-    suspects = [each for each in inputs if kinds & _NAN or each.kinds & _INF]
+    suspects = [each for each in inputs if kinds & NAN or each.kinds & _INF]
     if any(each.came_in_bad for each in suspects):
         return _Value(operand, kinds, came_in_bad=True)
     if earlier := next((each.cause for each in suspects if each.cause), None):
@@ -183,7 +182,7 @@ def _judge(op: _Op, inputs: list[_Value], output: Any) -> _Value:
     if is_moved or not kinds & ~masks:
         return _Value(operand, kinds)
     operands = [each.operand for each in inputs]
-    frames = [] if op.line == sources.UNKNOWN else [op.line]
+    frames = [] if op.line == NO_LINE else [op.line]
     return _Value(operand, kinds, Cause(op.type, reading, operands, frames, _bad_rows(output)))
 
 

@@ -6,8 +6,7 @@ import traceback
 from collections.abc import Iterable
 from typing import Any
 
-Line = tuple[str, int]
-UNKNOWN: Line = ("", 0)
+from healthpill._records import NO_LINE, Line
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = ("/keras/src/", "/tensorflow/python/", "/torch/nn/", "/ml_dtypes/", "/optree/")
@@ -15,7 +14,7 @@ _LIBRARIES = ("/keras/src/", "/tensorflow/python/", "/torch/nn/", "/ml_dtypes/",
 
 def innermost(frames: Iterable[tuple[str, int | None]]) -> Line:
     """Of a stack, outermost frame first. What lies outside the step, as `fit` does, is no help."""
-    found, is_in_step = UNKNOWN, False
+    found, is_in_step = NO_LINE, False
     for file, line in frames:
         if file.startswith(_OURS):
             is_in_step = True

@@ -6,10 +6,11 @@ from typing import Any
 import keras
 
 from healthpill._arrays import pill
+from healthpill._keras.hooks import harmless
 from healthpill._keras.names import Names, inner, optimizers_of
 from healthpill._native import Pill, Record
 from healthpill._recorder import Recorder
-from healthpill._records import LEARNING_RATE, Node, Outcome, ProbeKind, Role
+from healthpill._records import Node, Outcome, ProbeKind, Role, learning_rate_name
 
 ValueOf = Callable[[Any], Any]  # On JAX, a variable does not hold its value during `fit`.
 
@@ -32,8 +33,9 @@ class State:
         if self._watched_steps == 0:
             self._probe_initial_weights(value_of)
         for number, optimizer in enumerate(self._optimizers):
-            name = f"{LEARNING_RATE}/{number}" if number else LEARNING_RATE
-            self.record(name, Role.OTHER, _learning_rate(inner(optimizer), value_of))
+            with harmless(self._recorder):  # A schedule is the user's code.
+                rate = _learning_rate(inner(optimizer), value_of)
+                self.record(learning_rate_name(number), Role.OTHER, rate)
         self._batches_before = self._batches_of_scalers(value_of)
         scales = {}
         for optimizer in self._optimizers:
@@ -114,7 +116,7 @@ class State:
 def _learning_rate(optimizer: Any, value_of: ValueOf) -> Any:
     rate = optimizer._learning_rate
     if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
-        return rate(_batches(optimizer, value_of) // (optimizer.gradient_accumulation_steps or 1))
+        return rate(keras.ops.convert_to_tensor(value_of(optimizer._iterations)))
     return value_of(rate) if isinstance(rate, keras.Variable) else rate()
 
 

@@ -11,9 +11,9 @@ from healthpill._keras.names import LOSS, MEAN_LOSS, Names
 from healthpill._keras.patches import Patches
 from healthpill._keras.probes import LossProbe
 from healthpill._keras.state import State, ValueOf
-from healthpill._keras.taps import Answer, EagerTaps, Tray
+from healthpill._keras.taps import EagerTaps, Tray
 from healthpill._recorder import Recorder
-from healthpill._records import Outcome, Role
+from healthpill._records import Known, Outcome, Role
 
 if TYPE_CHECKING:
     from healthpill._keras.graph_taps import GraphTaps
@@ -148,7 +148,7 @@ class Steps:
             if entry.find_cause is not None:
                 with harmless(self._recorder):
                     if cause := entry.find_cause():
-                        self._recorder.ask(Answer(cause), entry.record.name)
+                        self._recorder.ask(Known(cause), entry.record.name)
             self._recorder.add(entry.record)
         if self._loss_probe.steps_left and self._hooks and self._hooks.prediction:
             activations = (each for each in entries if each.record.role == Role.ACTIVATION)

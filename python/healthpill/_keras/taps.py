@@ -12,22 +12,9 @@ import keras
 from healthpill._keras import sources
 from healthpill._native import Pill, Reading, Record
 from healthpill._recorder import Recorder
-from healthpill._records import Cause, Node, Role
+from healthpill._records import NO_LINE, Cause, Line, Node, Role
 
 Named = Sequence[tuple[str, Any]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Answer:
-    """An inquiry that has nothing to wait for."""
-
-    cause: Cause
-
-    def is_ready(self) -> bool:
-        return True
-
-    def conclude(self) -> Cause:
-        return self.cause
 
 
 @dataclasses.dataclass(slots=True)
@@ -69,7 +56,7 @@ class EagerTaps:
         self._tray = tray
         self._threads: set[int] = set()
         self._names: dict[int, tuple[str, object]] = {}  # The tensor keeps its id in use.
-        self._lines: dict[str, sources.Line] = {}
+        self._lines: dict[str, Line] = {}
         self.must_always_run = False
 
     def enter_step(self) -> None:
@@ -95,7 +82,7 @@ class EagerTaps:
     def node(self, name: str, tensor: Any, layer: Any, arguments: Any, weights: Named) -> Node:
         """`layer` is None for the loss."""
         if name not in self._lines:
-            self._lines[name] = sources.UNKNOWN if layer is None else sources.of_layer(layer)
+            self._lines[name] = NO_LINE if layer is None else sources.of_layer(layer)
         if same := self.name_of(tensor):
             inputs = [same]
         else:

@@ -9,6 +9,7 @@ import torch
 from healthpill._torch.tensors import version_of
 
 MOST_BYTES = 64 << 20
+_MOST_TENSORS = 1024
 
 
 class StepInputs:
@@ -29,7 +30,7 @@ class StepInputs:
             return
         self._tensors.append((name, tensor.detach(), version_of(tensor)))
         self._bytes += tensor.nbytes
-        while self._bytes > MOST_BYTES and self._tensors:
+        while self._bytes > MOST_BYTES or len(self._tensors) > _MOST_TENSORS:
             self._bytes -= self._tensors.popleft()[1].nbytes
 
     def hold(self) -> None:

@@ -24,9 +24,10 @@ class Updates(Protocol):
     def before_update(self, optimizer: Any, has_closure: bool) -> None: ...
 
     def vet_gradients(self, optimizer: Any) -> None:
-        """May raise TrainingFailure, as may the next."""
+        """May raise TrainingFailure."""
 
-    def after_update(self, optimizer: Any) -> None: ...
+    def after_update(self, optimizer: Any) -> None:
+        """May raise TrainingFailure."""
 
     def is_updating(self) -> bool: ...
 
@@ -41,7 +42,7 @@ class Optimizers:
         self._vets = vets
         self._handles: dict[int, list[Any]] = {}  # By the optimizer's id.
         self._leader: Any = None
-        self._replaced: list[Any] = []  # Unless they step in this step.
+        self._replaced: list[Any] = []  # Dropped when this step ends, unless they step in it.
         if discovery is not None:
             # These hooks are the whole process's, so they must not keep the model alive.
             before = functools.partial(_on_any_step, weakref.ref(self), False)

@@ -9,8 +9,7 @@ from typing import Any
 from torch.utils.weak import WeakIdKeyDictionary
 
 from healthpill._recorder import Recorder
-from healthpill._records import Node
-from healthpill._torch.source import Line
+from healthpill._records import Line, Node
 
 _TAGS = "healthpill"  # In a grad_fn's metadata: the names of its outputs, by their number.
 _MOST_OPS_WALKED = 2000

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import torch
 
-from healthpill._records import Role
+from healthpill._records import NO_LINE, Role
 from healthpill._torch import compiled, source
 from healthpill._torch.attachments import Attachments
 from healthpill._torch.journal import INPUT, Entry, Journal
@@ -51,7 +51,7 @@ class Outputs:
         self.in_call = False
         self.in_training_pass = False  # Whether gradients were enabled when the model was called.
         self.saw_inner_module = False
-        self.caller = source.NO_LINE
+        self.caller = NO_LINE
         self._last: Sighting | None = None
 
         recorder = journal.recorder
@@ -218,7 +218,9 @@ def _before(module: Any, args: Any, kwargs: Any) -> None:
         _tap_compiled(tap, inputs, with_gradients=False, is_edge=True)
         return
     tap.outputs.calls.before_call()
-    tap = module._healthpill_inputs  # Which is a new one if the model has changed.
+    # It is a new one if the model has changed, and gone if the model has lost this module.
+    if (tap := getattr(module, "_healthpill_inputs", None)) is None:
+        return
     outputs = tap.outputs
     if not outputs.journal.notice_capture() and tap.recorder.watching:
         outputs.in_call, outputs.in_training_pass = True, torch.is_grad_enabled()

@@ -1,5 +1,6 @@
 """Watches parameters: their gradients, their values, and the optimizer's state for them."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -11,7 +12,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from healthpill._native import Pill, Reading, Record
-from healthpill._records import Cause, Known, Node, ProbeKind, Role
+from healthpill._records import NO_LINE, Cause, Known, Node, ProbeKind, Role
 from healthpill._torch import compiled, source
 from healthpill._torch.attachments import Attachments
 from healthpill._torch.journal import Journal, Named
@@ -19,6 +20,7 @@ from healthpill._torch.names import Place, join
 from healthpill._torch.soundness import is_finite
 
 _LOCAL_GRADIENT = Role.LOCAL_GRADIENT  # An enum's member is slow to look up.
+_MOST_FREEZES = 4  # Of one parameter. A GAN's loop may freeze its critic in every step.
 
 
 class Parameters:
@@ -38,7 +40,7 @@ class Parameters:
         for place, key, parameter in self._filled_slots():
             if parameter not in self._names:
                 name = self._names[parameter] = join(place.name, key)
-                file, line = source.line_of(place) or source.NO_LINE
+                file, line = source.line_of(place) or NO_LINE
                 if self._recorder.wants(name):
                     self._nodes[parameter] = Node(name, "Parameter", file=file, line=line)
         sharded = [place for place in places if hasattr(place.module, "unshard")]
@@ -52,12 +54,13 @@ class Parameters:
         self._wanted_of: dict[int | None, Named] = {}
         self._fingerprint: object = None
         self._described_state: set[str] = set()
+        self._trained: set[Any] = set()
+        self._freezes: collections.Counter[Any] = collections.Counter()
         self.hook_trainable()
-        self._record_bad_weights()
         model = places[0].module
         if not isinstance(model, torch.jit.ScriptModule):
             # A function, which a deep copy would share, where a method's object would be copied.
-            handle = model.register_load_state_dict_post_hook(lambda *_: self._record_bad_weights())
+            handle = model.register_load_state_dict_post_hook(lambda *_: self.record_bad_weights())
             attachments.hook(model, handle)
 
     def name_of(self, tensor: Any) -> str | None:
@@ -90,15 +93,18 @@ class Parameters:
             self._wanted_of[id(optimizer)] = self._wanted(parameters)
         all_owned = set().union(*owned)
         self._wanted_of[None] = self._wanted(each for each in self._names if each not in all_owned)
+        trained = {each for each in all_owned if each.requires_grad}
+        self._freezes.update(self._trained - trained)
+        self._trained = trained
         for parameter, node in self._nodes.items():
-            is_trained = parameter.requires_grad and parameter in all_owned
+            is_trained = parameter in trained and self._freezes[parameter] < _MOST_FREEZES
             self._recorder.describe(dataclasses.replace(node, is_trained=is_trained))
 
     def of_the_model(self, optimizer: Any) -> Iterator[tuple[str, Any]]:
         """An optimizer may also have copies of them, as for mixed precision."""
         return (each for each in self._wanted_of.get(id(optimizer), ()) if each[1] in self._nodes)
 
-    def record_gradients(self, optimizer: Any, scale: Pill | None = None) -> list[Reading | str]:
+    def record_gradients(self, optimizer: Any, scale: Pill | None) -> list[Reading | str]:
         """`scale` is the pill of the loss scale, if that is still on them."""
         gradients = ((name, parameter.grad) for name, parameter in self._wanted_of[id(optimizer)])
         present = [(name, gradient) for name, gradient in gradients if gradient is not None]
@@ -134,7 +140,7 @@ class Parameters:
                         self._recorder.describe(Node(name, type(optimizer).__name__, (owner,)))
         return tensors
 
-    def _record_bad_weights(self) -> None:
+    def record_bad_weights(self) -> None:
         weights = self._record_if_bad(self._wanted(self._names), Role.WEIGHT)
         self._recorder.probe(ProbeKind.INITIAL_WEIGHTS, weights)
 

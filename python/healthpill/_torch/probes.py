@@ -1,4 +1,4 @@
-"""What the rules need to know of a PyTorch trainer, and its tensors' records do not show."""
+"""What the rules need to know of a PyTorch trainer, beyond its model's tensors."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +7,13 @@ import torch
 
 from healthpill._arrays import read_number
 from healthpill._native import Reading, Record
-from healthpill._records import LEARNING_RATE, PROBED_LOSSES, ProbeKind, Role
+from healthpill._records import (
+    MOST_TENSORS_IN_A_PROBE,
+    PROBED_LOSSES,
+    ProbeKind,
+    Role,
+    learning_rate_name,
+)
 from healthpill._torch.journal import Journal
 from healthpill._torch.ops.values import Value
 
@@ -25,7 +31,7 @@ class Probes:
 
     def record_learning_rate(self, optimizer: Any, number: int) -> None:
         """The highest of the optimizer's groups. `number` counts the model's optimizers."""
-        name = f"{LEARNING_RATE}/{number}" if number else LEARNING_RATE
+        name = learning_rate_name(number)
         rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
         if not rates or not self._recorder.wants(name):
             return
@@ -49,7 +55,7 @@ class Probes:
             name, weight = self._samples[key]
             if weight.grad is None or not self._recorder.watching:
                 del self._leftovers[key]
-            else:
+            elif len(leftovers) < MOST_TENSORS_IN_A_PROBE:  # Its optimizer may never step again.
                 leftovers.append((name, self._journal.read(name, weight.grad)))
 
     def after_update(self, optimizer: Any, weights: Iterable[tuple[str, Any]]) -> None:

@@ -15,8 +15,8 @@ _GRADIENT = Role.GRADIENT  # An enum's member is slow to look up.
 
 
 class Sighting:
-    """A container often returns its last child's very
-    tensor, which need not be read twice."""
+    """One output and its gradient's hooks. A container often returns its last child's tensor, which
+    is then read once and has several names."""
 
     __slots__ = ("_has_come", "_journal", "_shape", "names", "reading", "tensor", "version")
 

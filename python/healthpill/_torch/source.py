@@ -10,10 +10,8 @@ from types import CodeType, FrameType
 
 import torch
 
+from healthpill._records import NO_LINE, Line
 from healthpill._torch.names import Place
-
-Line = tuple[str, int]  # A file, and a line in it.
-NO_LINE: Line = ("", 0)
 
 _FRAMEWORK = (
     os.path.dirname(torch.__file__) + os.sep,

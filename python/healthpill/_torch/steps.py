@@ -1,12 +1,12 @@
 """Follows a PyTorch trainer from step to step."""
 
-import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
+from healthpill._failure.judge import TrainingFailure
 from healthpill._recorder import Recorder
 from healthpill._records import Inquiry, Outcome
 from healthpill._torch import compiled, names
@@ -19,6 +19,7 @@ from healthpill._torch.ops.values import Value
 from healthpill._torch.optimizers import Optimizers
 from healthpill._torch.parameters import parameters_of
 from healthpill._torch.probes import Probes
+from healthpill._torch.scaler import Scaler
 from healthpill._torch.soundness import RecentSteps, Update, are_finite, state_of
 from healthpill._torch.structure import Structure
 
@@ -51,6 +52,7 @@ class Steps:
         self._journal = Journal(recorder, model)
         self._journal.is_inference = not optimizers
         self._probes = Probes(self._journal)
+        self._scaler = Scaler(self._journal, self._after_scalers_update)
         self._ops = mode.for_this_thread() if with_ops else None
         self._watched_steps = 0
         self._called_at = 0  # How many steps of all watchers had ended by the model's last call.
@@ -71,7 +73,7 @@ class Steps:
         self.logged = Logged(self._journal, self._structure.outline, self._ops)
         for optimizer in optimizers:
             self._optimizers.add(optimizer)
-        self.on_scaler(scaler)
+        self._scaler.follow(scaler)
         recorder.at_exit = weakref.WeakMethod(self._finish)
         if self._ops is not None:
             self._ops.join(self)
@@ -86,6 +88,7 @@ class Steps:
         if self._ops is not None:
             self._ops.leave(self)
         self._optimizers.detach()
+        self._scaler.drop()
         self._attachments.remove()
         self.owner = None
         self._structure.detach()
@@ -109,19 +112,9 @@ class Steps:
             self._probes.on_loss_function(name, prediction, target, value)
 
     def on_scaler(self, scaler: Any) -> None:
-        if scaler is None or self._journal.scaler is not None or not scaler.is_enabled():
-            return
-        self._journal.scaler = scaler
-        update, end_step = scaler.update, self.guarded(self._end_step)
-
-        @functools.wraps(update)
-        def update_and_end_step(*args: Any, **kwargs: Any) -> Any:
-            result = update(*args, **kwargs)
-            end_step()
-            self._raise_if_failed()
-            return result
-
-        self._attachments.attribute(scaler, "update", update_and_end_step)
+        # Several optimizers may have a scaler each, and then the first one's update ends a step.
+        if not self._scaler or (len(self.optimizers) <= 1 and self._owns_the_loss()):
+            self._scaler.follow(scaler)
 
     def ask_of_gradient(self, inquiry: Inquiry) -> None:
         self._journal.ask_of_gradient(inquiry)
@@ -177,7 +170,6 @@ class Steps:
             self.notice_call(has_gradient=True)
             if self._journal.is_inference:
                 self._begin_training([optimizer])
-            self.on_scaler(calling_scaler())
             self._structure.follow_replaced_parameters()
         self._structure.add_optimizer(optimizer)
 
@@ -190,16 +182,28 @@ class Steps:
     def vet_gradients(self, optimizer: Any) -> None:
         """Waits for the GPU."""
         recorder, step = self.recorder, self.recorder.step
-        self.guarded(self._halt_if_bad)(optimizer)
-        if recorder.step == step:
-            self._raise_if_failed()
+        if recorder.is_disowned:
             return
-        recorder.await_alarms()
-        recorder.judge.raise_if_failed(f"The gradients of step {step} are not finite.")
+        self.guarded(self._halt_if_bad)(optimizer)
+        if recorder.step != step:
+            recorder.await_alarms()
+            recorder.judge.raise_if_failed(f"The gradients of step {step} are not finite.")
+            return
+        try:
+            self._raise_if_failed()
+        except TrainingFailure:  # An earlier step's. The loop may go on, with other gradients.
+            self._under_way.pop(id(optimizer), None)
+            raise
 
     def after_update(self, optimizer: Any) -> None:
         self._guarded_after_update(optimizer)
         self._raise_if_failed()
+
+    def _after_scalers_update(self, optimizers: Collection[int]) -> None:
+        is_ours = any(id(each) in optimizers for each in self.optimizers)
+        if is_ours or self._updates or self._journal.last_forward_step == self.recorder.step:
+            self.guarded(self._end_step)()
+            self._raise_if_failed()
 
     def _raise_if_failed(self) -> None:
         if self.recorder.judge.raises:
@@ -214,7 +218,7 @@ class Steps:
 
     def _skip_if_abandoned(self) -> None:
         """A loop that finds its loss bad, and breaks or goes on, has skipped a step."""
-        if self._ops is None or self.logged.is_loss_logged or not self._owns_the_loss():
+        if self._ops is None or not self._owns_the_loss():
             return
         if not self._journal.is_inference and (loss := self._ops.inspected.take_bad()):
             self.logged.add_loss(loss.tensor, loss.value)
@@ -245,8 +249,13 @@ class Steps:
 
     def _before_update(self, optimizer: Any, has_closure: bool) -> None:
         self._journal.notice_capture()
+        if not self._scaler.is_in_use() and not stack.is_in_backward():
+            if id(optimizer) in self._updates:  # No update of the scaler has ended the last step.
+                self._scaler.drop()
+            if not self._scaler or len(self.optimizers) == 1:
+                self._scaler.follow(calling_scaler())
         update = self._under_way.setdefault(id(optimizer), Update())
-        if not has_closure:  # Which has yet to compute them.
+        if not has_closure:  # With a closure, the gradients do not exist yet.
             self._record_gradients(optimizer, update)
             if self._ops is not None and not stack.is_in_backward():
                 self._ops.update(is_in_optimizer=True)
@@ -270,12 +279,11 @@ class Steps:
             self._end_step_if_last(is_first_update, steps)
 
     def _end_step_if_last(self, is_first_update: bool, steps: int) -> None:
-        has_no_scaler = self._journal.scaler is None
         if stack.is_in_backward():
-            if has_no_scaler and is_first_update:
+            if not self._scaler and is_first_update:
                 engine = torch.autograd.Variable._execution_engine
                 engine.queue_callback(self.guarded(self._end_step))
-        elif has_no_scaler and steps:
+        elif not self._scaler and steps:
             self._end_step(steps)
         elif self._ops is not None:
             self._ops.update()

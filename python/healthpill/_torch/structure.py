@@ -32,13 +32,17 @@ class Structure:
         self._named: dict[int, Any] = {}  # By id, the tensors whose names the op log has.
         self._has_recorded_buffers = False
         self._attach()
+        self._record_bad_state()
 
     def follow_changes(self) -> None:
-        if self.has_changed and self._model() is not None:
+        if self.has_changed and (model := self._model()) is not None:
             self.has_changed = False
+            has_new_parameters = not all(map(self.parameters.name_of, model.parameters()))
             self.detach()
             self.outline.tracing = True
             self._attach()
+            if has_new_parameters:
+                self._record_bad_state()
 
     def follow_replaced_parameters(self) -> None:
         """A trainer may have sharded the model since `watch`."""
@@ -47,7 +51,7 @@ class Structure:
             self.follow_changes()
 
     def add_optimizer(self, optimizer: Any) -> None:
-        self.parameters.hook_trainable()
+        self.parameters.record_bad_state(optimizer)
         self._watch_loading(optimizer)
 
     def begin_step(self) -> None:
@@ -69,9 +73,14 @@ class Structure:
         self._attachments.remove()
         self._forget_names()
 
+    def _record_bad_state(self) -> None:
+        """Waits for the GPU."""
+        self.parameters.record_bad_weights()
+        for optimizer in self._optimizers:
+            self.parameters.record_bad_state(optimizer)
+
     def _watch_loading(self, optimizer: Any) -> None:
         record = self.parameters.record_bad_state
-        record(optimizer)
         self._attachments.handle(optimizer.register_load_state_dict_post_hook(record))
 
     def _tell_names_to_ops(self) -> None:

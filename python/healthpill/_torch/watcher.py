@@ -76,7 +76,7 @@ def watch(
 
 
 def watch_automatically(model: Any, first_step: int) -> None:
-    """Unless the program watches a part of it by itself, also later, or we watch all of it."""
+    """Unless the program's own watcher has any of its modules, or an automatic one has all."""
     modules = set(map(id, model.modules()))
     if any(
         modules <= each._modules() if each._is_automatic else modules & each._modules()

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from healthpill._native import Reading
-from healthpill._records import OperandKind
+from healthpill._records import Line, OperandKind
 from healthpill._torch.ops.functions import FUNCTIONS, Function
 from healthpill._torch.ops.values import Search, Value
-from healthpill._torch.source import Line
 from healthpill._torch.tensors import examine, unwrapped, version_of
 
 # Past these the oldest tensors are let go, though never the latest op's.
@@ -84,8 +83,6 @@ class OpLog:
         for operand in operands:
             if type(operand) is Value:
                 operand.users += 1
-        if self._held_bytes > MOST_HELD_BYTES or len(self._held) > _MOST_HELD:
-            self._make_room()
         self._hold(value, tensor, is_new_memory)
         self.alias(tensor, value)
         return value
@@ -193,6 +190,8 @@ class OpLog:
         return self.add(tensor, _VIEW, [self.value_of(base)], (), is_new_memory=False)
 
     def _hold(self, value: Value, tensor: Any, is_new_memory: bool = True) -> None:
+        if self._held_bytes > MOST_HELD_BYTES or len(self._held) > _MOST_HELD:
+            self._make_room()
         if _in_functorch():
             tensor = unwrapped(tensor)
         elif value.has_gradient:

@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction
 
 from healthpill._native import Reading
 from healthpill._recorder import Recorder
-from healthpill._records import Inquiry, OperandKind
+from healthpill._records import Inquiry, Line, OperandKind
 from healthpill._torch import compiled, source
 from healthpill._torch.ops import fast_paths, stack
 from healthpill._torch.ops.derivatives import Derivative, can_be_singular
@@ -54,7 +54,7 @@ class Ops(torch.overrides.TorchFunctionMode):
         self.log = OpLog(self._hook_custom_function)
         self.inspected = Inspected()
         self.steps_ended = 0  # Of all the listeners.
-        self.caller: source.Line | None = None  # The user's line that is calling the model.
+        self.caller: Line | None = None  # The user's line that is calling the model.
         self._thread = threading.get_ident()
         self._listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
         self._is_noting = False
@@ -301,7 +301,7 @@ class Ops(torch.overrides.TorchFunctionMode):
             except Exception as error:
                 self._warn(error)
 
-    def _frames(self, frame: FrameType) -> tuple[source.Line, ...]:
+    def _frames(self, frame: FrameType) -> tuple[Line, ...]:
         return source.lines_of_op(frame, self.caller)
 
     def _ask(self, inquiry: Inquiry) -> None:

@@ -7,11 +7,9 @@ from typing import Any
 
 from healthpill._arrays import read_number
 from healthpill._native import Reading
-from healthpill._records import Cause, Operand, OperandKind
+from healthpill._records import NAN, NEG_INF, POS_INF, Cause, Line, Operand, OperandKind
 from healthpill._torch.ops.functions import Function
-from healthpill._torch.source import Line
 
-NAN, NEG_INF, POS_INF = 1, 2, 4  # As in Reading.kinds.
 _FLIPS_SIGN = ("neg", "sub", "mul", "div")
 _OUTSIDE = (OperandKind.DATA, OperandKind.BUFFER)
 

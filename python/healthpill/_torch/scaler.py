@@ -1,0 +1,51 @@
+"""Follows the loss scaler, whose `update` ends a step."""
+
+import functools
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
+
+from healthpill._torch.attachments import Attachments
+from healthpill._torch.journal import Journal
+
+
+class Scaler:
+    """A trainer may make a new one for each epoch, share one among models, or stop using it."""
+
+    def __init__(self, journal: Journal, on_update: Callable[[Collection[int]], None]) -> None:
+        """`on_update` is a method, and gets the ids of the optimizers that the update was for."""
+        self._journal = journal
+        self._on_update = weakref.WeakMethod(on_update)  # The scaler may outlive the model.
+        self._attachments = Attachments()
+
+    def __bool__(self) -> bool:
+        return self._journal.scaler is not None
+
+    def is_in_use(self) -> bool:
+        """Whether it has unscaled or stepped an optimizer since its last update."""
+        return bool(_optimizers_of(self._journal.scaler))
+
+    def follow(self, scaler: Any) -> None:
+        if scaler is None or scaler is self._journal.scaler or not scaler.is_enabled():
+            return
+        self.drop()
+        self._journal.scaler = scaler
+        update, on_update = scaler.update, self._on_update
+
+        @functools.wraps(update)
+        def update_and_tell(*args: Any, **kwargs: Any) -> Any:
+            optimizers = set(_optimizers_of(scaler))
+            result = update(*args, **kwargs)
+            if tell := on_update():
+                tell(optimizers)
+            return result
+
+        self._attachments.attribute(scaler, "update", update_and_tell)
+
+    def drop(self) -> None:
+        self._attachments.remove()
+        self._journal.scaler = None
+
+
+def _optimizers_of(scaler: Any) -> Collection[int]:
+    return getattr(scaler, "_per_optimizer_states", ())
