@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 
-# To import the package would load NumPy and gRPC.
+# To import the package would load NumPy and protobuf.
 package = importlib.util.find_spec("healthpill")
 if package is None or package.submodule_search_locations is None:
     sys.exit(f"healthpill: {sys.executable} cannot find the healthpill package; install it again")

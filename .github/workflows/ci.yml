@@ -26,11 +26,8 @@ jobs:
           path: ~/.cache/ccache
           key: ccache-${{ github.sha }}
           restore-keys: ccache-
-      - name: Test
+      - name: Test, and build the packages
         run: git config --global --add safe.directory "$PWD" && ./dev test --all
-      - name: Build the packages
-        if: github.ref_type == 'tag'
-        run: ./dev package
       - uses: actions/upload-artifact@v4
         if: github.ref_type == 'tag'
         with:

@@ -101,6 +101,7 @@ def send(server, batch, token=""):
     """One batch of the native API, as a dict."""
     # Not before a test needs them: the package chooses how gRPC starts.
     import grpc
+
     from healthpill.v1.collector_pb2 import Acknowledgement, Batch
 
     with grpc.insecure_channel(server.address) as channel:

@@ -19,8 +19,9 @@ import grpc
 import pytest
 import wire
 from conftest import HEALTHPILL, wait_until
-from healthpill.v1.collector_pb2 import Acknowledgement, Batch
 from wire import LOG, SEND_EVENTS, metadata, scalar, tensor
+
+from healthpill.v1.collector_pb2 import Acknowledgement, Batch
 
 GRAPH = wire.graph(x=["Softmax"], log=["Log", "x"], loss=["Sum", "log"])
 EventReply = wire.message_class("EventReply")

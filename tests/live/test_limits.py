@@ -11,8 +11,9 @@ import grpc
 import pytest
 import wire
 from conftest import wait_until
-from healthpill.v1.collector_pb2 import Batch
 from wire import LOG, MIB, SEND_EVENTS, metadata, scalar, tensor
+
+from healthpill.v1.collector_pb2 import Batch
 
 NAME, DIMENSIONS, STREAMS, MESSAGE = 4096, 254, 4096, 256 * MIB
 TRAINER = {"run": "native"}

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 import wire
 from conftest import wait_until
-from healthpill.v1.collector_pb2 import Batch
 from wire import LOG, MIB, SEND_EVENTS, framed, metadata, scalar, tensor
+
+from healthpill.v1.collector_pb2 import Batch
 
 STEPS = int(os.environ.get("HEALTHPILL_TEST_CONNECTIONS", "10000"))
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
 from healthpill.v1.collector_pb2 import Acknowledgement, Batch
 
 MIB = 1 << 20

@@ -3,11 +3,11 @@
 import math
 
 import numpy as np
-from healthpill.v1 import collector_pb2 as proto
 
 from healthpill import _native, _wire
 from healthpill._arrays import pill, read
 from healthpill._records import Outcome, Part, Role
+from healthpill.v1 import collector_pb2 as proto
 
 
 def test_every_field_arrives_beside_the_rest_of_the_batch():
