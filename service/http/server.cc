@@ -32,7 +32,7 @@ class ThreadForEach final : public httplib::TaskQueue {
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
     }
     running_.push_back(std::async(std::launch::async, std::move(connection)));
-    return static_cast<Enqueued>(true);
+    return static_cast<Enqueued>(true);  // NOLINT(readability-avoid-return-with-void-value)
   }
 
   void shutdown() override { running_.clear(); }

@@ -30,7 +30,7 @@ inline Line Subject(const Record& record, int64_t rank) {
   const bool has_own_name = WithoutSlot(record.tensor) != record.tensor;
   // The modules of a Sequential are named by numbers.
   const bool is_number = record.tensor.find_first_not_of("0123456789.") == std::string::npos;
-  const Line name = is_number ? Line{"module ", Linked(record, rank)} : Line{Linked(record, rank)};
+  Line name = is_number ? Line{"module ", Linked(record, rank)} : Line{Linked(record, rank)};
   if (!IsGradient(record.role) || has_own_name) return name;
   return Line{record.role == Role::kGradient ? "the gradient of " : "the local gradient of "} +
          name;

@@ -29,24 +29,32 @@ absl::flat_hash_map<int64_t, double> Medians(
   return medians;
 }
 
-// Compares the magnitudes of every rank in the last step that most ranks have.
-absl::StatusOr<std::vector<RankSteps>> ChooseRanks(store::Reader& reader,
-                                                   std::span<const RankSteps> ranks) {
-  std::vector<RankSteps> chosen(ranks.begin(), ranks.end());
-  if (ranks.size() <= kOrdinaryRanks + kOddRanks) return chosen;
+// The last step that most ranks have, on each rank that has it or a later one.
+std::vector<store::StepKey> LastCommonStep(std::span<const RankSteps> ranks) {
   // A last step with no update, as one of an evaluation, has no weights to compare.
   const auto last_iteration = [](const RankSteps& rank) {
     const auto last = rank.training.last(std::min<size_t>(2, rank.training.size()));
     return (last.front().skipped && !last.back().skipped ? last.front() : last.back()).iteration;
   };
-  std::ranges::sort(chosen, {}, last_iteration);
-  const int64_t iteration = last_iteration(chosen[ranks.size() / 2]);
+  std::vector<int64_t> lasts(ranks.size());
+  std::ranges::transform(ranks, lasts.begin(), last_iteration);
+  std::ranges::sort(lasts);
+  const int64_t iteration = lasts[lasts.size() / 2];
   std::vector<store::StepKey> steps;
   for (const RankSteps& rank : ranks) {
     const auto step = std::ranges::lower_bound(rank.training, iteration, {}, &Step::iteration);
     if (step != rank.training.end()) steps.push_back({rank.attempt, step->number});
   }
+  return steps;
+}
 
+// The most ordinary ranks and the oddest, by their magnitudes in one step.
+absl::StatusOr<std::vector<RankSteps>> ChooseRanks(store::Reader& reader,
+                                                   std::span<const RankSteps> ranks) {
+  std::vector<RankSteps> chosen(ranks.begin(), ranks.end());
+  if (ranks.size() <= kOrdinaryRanks + kOddRanks) return chosen;
+
+  const std::vector<store::StepKey> steps = LastCommonStep(ranks);
   HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, reader.TensorsOf(ranks[0].attempt->run));
   absl::flat_hash_map<int64_t, double> medians;
   std::map<const Attempt*, std::pair<int64_t, int64_t>> oddities;  // Spikes, and differing weights.

@@ -32,7 +32,7 @@ bool IsFrozenCopy(const std::filesystem::path& file) {
 }
 
 std::string UriOf(const std::string& file, bool is_frozen) {
-  const std::string uri =
+  std::string uri =
       "file://" + absl::StrReplaceAll(file, {{"%", "%25"}, {"?", "%3F"}, {"#", "%23"}});
   if (!is_frozen) return uri;
   return uri + (::access((file + "-wal").c_str(), F_OK) == 0 ? "?vfs=unix-none" : "?immutable=1");
