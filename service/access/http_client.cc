@@ -30,10 +30,11 @@ std::unique_ptr<httplib::ClientImpl> MakeHttpClient(const std::string& host, int
 }
 
 absl::Status CheckTrusted(httplib::Error error, const std::string& server) {
-  if (!httplib::to_string(error).ends_with("verification failed") &&
-      error != httplib::Error::SSLLoadingCerts) {
-    return absl::OkStatus();
-  }
+  // Only newer versions of the library have an error of its own for a wrong host name.
+  const bool is_untrusted = error == httplib::Error::SSLServerVerification ||
+                            error == httplib::Error::SSLLoadingCerts ||
+                            httplib::to_string(error).ends_with("hostname verification failed");
+  if (!is_untrusted) return absl::OkStatus();
   return absl::PermissionDeniedError(
       fmt::format("the certificate of {} is not trusted; set {} to the file of its authority",
                   server, kCaFileVariable));
