@@ -99,7 +99,7 @@ def test_a_hung_clickhouse_holds_up_neither_training_nor_sigterm(database, url, 
     count(forwarder, range(10))
     wire.send_batches(forwarder, job(0, culprit=0))  # The live diagnosis will hang too.
     terminate(forwarder)
-    assert re.search("stopped answering|Timeout", run("runs", "--store", url).stderr)
+    assert "stopped answering" in run("runs", "--store", url).stderr
     assert re.search(r"\d+ bytes have not reached ClickHouse", forwarder.log())
     forwarder = forward(url)
     database.kill()

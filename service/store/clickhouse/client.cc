@@ -14,23 +14,25 @@
 #include "absl/strings/ascii.h"
 #include "kernels/status_macros.h"
 #include "service/access/http_client.h"
+#include "service/store/clickhouse/schema.h"
 
 namespace healthpill::store::clickhouse {
 namespace {
 
 constexpr auto kLongestConnect = std::chrono::seconds(2);
 constexpr auto kLongestQuery = std::chrono::minutes(5);
-// A query may be slow, so while it runs, pings tell whether its server is still at work.
-constexpr auto kPauseBeforeAPing = std::chrono::seconds(3);
-constexpr int kMostMissedPings = 4;
+// A query may be slow, so while it runs, probes tell whether its servers are still at work.
+constexpr auto kPauseBeforeAProbe = std::chrono::seconds(3);
+constexpr auto kLongestProbe = std::chrono::seconds(11);
 constexpr size_t kLongestError = 400;
 
-// Without the first, an error could come in the middle of an answer that had begun well. The next
-// three make room for long lists of ids, and the last two give up on a shard that hangs.
+// Without the first, an error could come in the middle of an answer that had begun well. The others
+// make room for long lists of ids.
 Client::Parameters QuerySettings() {
-  return {{"wait_end_of_query", "1"},       {"max_query_size", "100000000"},
-          {"max_ast_elements", "10000000"}, {"max_expanded_ast_elements", "10000000"},
-          {"receive_timeout", "15"},        {"connections_with_failover_max_tries", "1"}};
+  return {{"wait_end_of_query", "1"},
+          {"max_query_size", "100000000"},
+          {"max_ast_elements", "10000000"},
+          {"max_expanded_ast_elements", "10000000"}};
 }
 
 // While it lives, a server that hangs up on this thread causes an error, and does not end the
@@ -54,9 +56,52 @@ class NoSigpipe {
   sigset_t usual_{};
 };
 
+using Answer = std::future<httplib::Result>;
+
+// `body` must outlive the answer.
+Answer StartPost(httplib::ClientImpl& http, std::string path, const std::string& body) {
+  return std::async(std::launch::async, [&http, path = std::move(path), &body] {
+    const NoSigpipe no_sigpipe;
+    return http.Post(path, body, "application/octet-stream");
+  });
+}
+
+bool ComesWithin(const Answer& answer, std::chrono::seconds time) {
+  return answer.wait_for(time) == std::future_status::ready;
+}
+
 std::string FromEnvironment(const char* name, const char* otherwise) {
   const char* value = secure_getenv(name);
   return value != nullptr && *value != '\0' ? value : otherwise;
+}
+
+std::unique_ptr<httplib::ClientImpl> Connect(const Address& address) {
+  auto http = access::MakeHttpClient(address.host, address.port, address.tls);
+  const std::string user =
+      address.user.empty() ? FromEnvironment("CLICKHOUSE_USER", "default") : address.user;
+  http->set_basic_auth(user, FromEnvironment("CLICKHOUSE_PASSWORD", ""));
+  http->set_tcp_nodelay(true);
+  http->set_connection_timeout(kLongestConnect);
+  http->set_read_timeout(kLongestQuery);
+  http->set_write_timeout(kLongestQuery);
+  return http;
+}
+
+// False if a probe goes unanswered before `answer` comes. A probe reads a small table that every
+// shard has a part of, since old servers ignore a query's `receive_timeout` for their shards.
+bool WaitWhileAlive(const Answer& answer, const Address& address) {
+  const std::string sql = "SELECT count() FROM " + NameOf(Table::kAttempts, address);
+  const auto http = Connect(address);
+  http->set_read_timeout(kLongestProbe);
+  Answer probe = StartPost(*http, "/", sql);
+  while (!ComesWithin(answer, kPauseBeforeAProbe)) {
+    if (!ComesWithin(probe, {})) continue;
+    if (!probe.get()) return false;  // A refusal is an answer too.
+    probe = StartPost(*http, "/", sql);
+  }
+  const NoSigpipe no_sigpipe;
+  http->stop();
+  return true;
 }
 
 absl::Status NoAnswer(const Address& address, httplib::Error error) {
@@ -96,17 +141,7 @@ std::string Quote(std::string_view text, char mark) {
   return quoted + mark;
 }
 
-Client::Client(Address address)
-    : address_(std::move(address)),
-      http_(access::MakeHttpClient(address_.host, address_.port, address_.tls)) {
-  const std::string user =
-      address_.user.empty() ? FromEnvironment("CLICKHOUSE_USER", "default") : address_.user;
-  http_->set_basic_auth(user, FromEnvironment("CLICKHOUSE_PASSWORD", ""));
-  http_->set_tcp_nodelay(true);
-  http_->set_connection_timeout(kLongestConnect);
-  http_->set_read_timeout(kLongestQuery);
-  http_->set_write_timeout(kLongestQuery);
-}
+Client::Client(Address address) : address_(std::move(address)), http_(Connect(address_)) {}
 
 Client::~Client() = default;
 
@@ -139,18 +174,12 @@ absl::Status Client::Ping() {
 void Client::Abort() { http_->stop(); }
 
 absl::StatusOr<std::string> Client::Post(const Parameters& parameters, const std::string& body) {
-  std::future<httplib::Result> answer = std::async(std::launch::async, [&] {
-    const NoSigpipe no_sigpipe;
-    return http_->Post(httplib::append_query_params("/", parameters), body,
-                       "application/octet-stream");
-  });
-  for (int missed = 0; answer.wait_for(kPauseBeforeAPing) != std::future_status::ready;) {
-    missed = Client(address_).Ping().ok() ? 0 : missed + 1;
-    if (missed < kMostMissedPings) continue;
+  Answer answer = StartPost(*http_, httplib::append_query_params("/", parameters), body);
+  if (!ComesWithin(answer, kPauseBeforeAProbe) && !WaitWhileAlive(answer, address_)) {
     const NoSigpipe no_sigpipe;
     Abort();
-    return absl::UnavailableError(
-        fmt::format("ClickHouse at {} has stopped answering", address_.ToString()));
+    return absl::UnavailableError(fmt::format(
+        "ClickHouse at {}, or a shard of it, has stopped answering", address_.ToString()));
   }
   httplib::Result result = answer.get();
   if (!result) return NoAnswer(address_, result.error());
