@@ -242,7 +242,7 @@ def test_a_loss_by_its_short_name_and_a_schedule_under_accumulation_are_watched(
     model.compile(optimizer, "crossentropy")
     expected = []
     note = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_: expected.append(float(optimizer.learning_rate))
+        on_train_batch_begin=lambda batch, logs: expected.append(float(optimizer.learning_rate))
     )
     callbacks = [healthpill.keras.Callback(logdir=files.logdir), note]
     model.fit(np.eye(3)[[0, 1, 2, 0]], np.ones(4), 1, verbose=0, callbacks=callbacks)

@@ -372,7 +372,7 @@ def test_a_tensors_panel_shows_its_first_bad_sighting_among_many(serve, page):
 
 def test_a_value_that_a_native_client_sent_is_shown(serve, page):
     server = serve("--keep", "x")
-    tensor = {"name": "x", "dtype": "float64", "shape": [1], "data": np.float64(1234.5).tobytes()}
+    tensor = {"name": "x", "dtype": "float64", "shape": [1], "data": np.float64(12.5).tobytes()}
     send(server, {"steps": [{"number": 0, "tensors": [tensor]}]})
     page.goto(f"{server.url}/#tensor=x&step=0")
-    expect(page.locator("#value-grid")).to_contain_text("1234.5")
+    expect(page.locator("#value-grid")).to_contain_text("12.5")
