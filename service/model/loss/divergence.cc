@@ -94,8 +94,11 @@ std::optional<Divergence> DivergenceDetector::explosion() const {
       .first_step = rising_since_.value_or(0), .earlier_level = level, .level = Median(excursion_)};
 }
 
+// In tiny batches, outliers are the noise: most examples may cost nothing, and the others much.
 DivergenceDetector::Baseline DivergenceDetector::RecentBaseline() const {
-  return {Median(baseline_losses_.Last(kStepsOfABaseline)), Noise(baseline_losses_.all())};
+  const auto all = baseline_losses_.all();
+  return {Median(baseline_losses_.Last(kStepsOfABaseline)),
+          traits_.has_erratic_batches() ? NoiseWithOutliers(all) : Noise(all)};
 }
 
 DivergenceDetector::Limit DivergenceDetector::FindLimit() const {

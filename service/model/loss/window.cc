@@ -28,6 +28,14 @@ double Noise(std::span<const double> values) {
   return Median(differences) / kMedianDifferenceOfNormals;
 }
 
+double NoiseWithOutliers(std::span<const double> values) {
+  constexpr double kMeanDifferenceOfNormals = 1.128;  // In deviations.
+  if (values.size() < 2) return 0;
+  double sum = 0;
+  for (size_t i = 1; i < values.size(); ++i) sum += std::abs(values[i] - values[i - 1]);
+  return sum / static_cast<double>(values.size() - 1) / kMeanDifferenceOfNormals;
+}
+
 void Window::Add(double value) {
   if (values_.size() == capacity_) values_.erase(values_.begin());
   values_.push_back(value);

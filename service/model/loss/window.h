@@ -15,6 +15,9 @@ double LargestAbsolute(std::span<const double> values);
 // and neither do a few outliers.
 double Noise(std::span<const double> values);
 
+// The same from the mean of those differences, in place of their median.
+double NoiseWithOutliers(std::span<const double> values);
+
 // A series is smooth if its noise is at most this share of its level.
 inline constexpr double kSmoothNoise = 0.15;
 

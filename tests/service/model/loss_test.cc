@@ -71,6 +71,25 @@ TEST(LossTest, WhatHealthyLossesDoIsNeitherASpikeNorADivergence) {
   }
 }
 
+TEST(LossTest, AStreakOfWrongExamplesIsNoDivergenceUntilMostWereRight) {
+  const auto diverges = [](int seed, double share_wrong) {
+    std::mt19937 random(seed);
+    std::bernoulli_distribution is_wrong(share_wrong);
+    DivergenceDetector detector;
+    for (int step = 0; step < 340; ++step) {
+      StepLoss loss;
+      loss.AddActivation("input", Shape{1, 4}, {.count = 4});
+      AddScalar(loss, "loss", step == 0 || step >= 300 || is_wrong(random) ? 16 : 1e-7);
+      if (detector.Note(step, loss)) return true;
+    }
+    return false;
+  };
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    EXPECT_FALSE(diverges(seed, 0.45)) << seed;
+    EXPECT_TRUE(diverges(seed, 0.01)) << seed;
+  }
+}
+
 TEST(LossTest, AHarderTaskIsASpikeAtMost) {
   for (int seed = 0; seed < kSeeds; ++seed) {
     const Judged judged = Judge(seed, 500, [](int step, double z) {
