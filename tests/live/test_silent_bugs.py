@@ -215,6 +215,20 @@ def test_an_optimizer_that_never_steps_is_found(files):
     assert "20 times, and no update ever followed" in warning["message"]
 
 
+def test_a_model_of_a_few_units_that_learns_nothing_is_found(files):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(2, 4), nn.Sigmoid(), nn.Linear(4, 1), nn.Sigmoid())
+    nn.init.zeros_(model[0].bias)  # As Keras does.
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    x = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]])
+    with healthpill.watch(model, optimizer, logdir=files.logdir):
+        for _ in range(130):
+            optimizer.zero_grad()
+            functional.l1_loss(model(x), x.sum(1, keepdim=True) % 2).backward()
+            optimizer.step()
+    assert [each["kind"] for each in files.diagnose()["warnings"]] == ["no_progress"]
+
+
 def test_effects_are_listed_under_their_cause(files):
     FAULTS["dead"][1].train(logdir=files.logdir)
     causes = {each["kind"]: each["cause"] for each in files.diagnose()["warnings"]}

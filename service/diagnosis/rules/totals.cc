@@ -51,10 +51,15 @@ void NarrowGradients::Add(const Record& record, const Pill& pill) {
 
 // A matrix that looks normal says nothing, since training keeps it so.
 void Freshness::Add(const Record& weight, const Pill& pill) {
-  constexpr uint64_t kFewestValues = 16;
-  constexpr double kOneUpdate = 0.021;  // Of Adam, at a high rate, in either direction.
-  if (pill.count < kFewestValues || !weight.shape) return;
+  constexpr uint64_t kFewestValues = 16;  // That show a distribution.
+  constexpr uint64_t kFewestZeros = 4;    // That are no accident.
+  constexpr double kOneUpdate = 0.021;    // Of Adam, at a high rate, in either direction.
+  if (pill.count < kFewestZeros || !weight.shape) return;
   const bool is_vector = weight.shape->size() == 1;
+  if (pill.count < kFewestValues) {
+    fresh += is_vector && Magnitude(pill) <= kOneUpdate / 2 ? 1 : 0;
+    return;
+  }
   const double reach = Magnitude(pill) / std::sqrt(pill.variance);  // Uniform values reach 1.73.
   const double slack = 2 / std::sqrt(static_cast<double>(pill.count));
   if ((is_vector && pill.max - pill.min <= kOneUpdate) || reach <= 1.8 + slack) {
