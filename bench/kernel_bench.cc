@@ -26,10 +26,6 @@ void ReportRates(benchmark::State& state, DType dtype, size_t bytes) {
   state.SetItemsProcessed(state.iterations() * static_cast<int64_t>(bytes / ValueBytes(dtype)));
 }
 
-void Configure(benchmark::internal::Benchmark* benchmark) {
-  benchmark->UseRealTime()->Unit(benchmark::kMillisecond);
-}
-
 }  // namespace healthpill::bench
 
 int main(int argc, char** argv) {

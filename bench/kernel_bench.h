@@ -21,7 +21,8 @@ std::string RowName(const std::string& work, DType dtype, Pattern pattern);
 
 void ReportRates(benchmark::State& state, DType dtype, size_t bytes);
 
-void Configure(benchmark::internal::Benchmark* benchmark);
+// Its type has moved between versions of the library.
+void Configure(auto* benchmark) { benchmark->UseRealTime()->Unit(benchmark::kMillisecond); }
 
 void RegisterCpuBenchmarks();
 void RegisterGpuBenchmarks();
