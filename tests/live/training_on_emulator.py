@@ -18,6 +18,12 @@ import language_models
 from reference import assert_pill_of
 
 
+@pytest.fixture(autouse=True)
+def patient_flushes(monkeypatch):
+    """The emulator runs a kernel only when someone waits for it, and takes seconds for a step."""
+    monkeypatch.setattr("healthpill._recorder.FLUSH_SECONDS", 120)
+
+
 def sgd(model):
     return torch.optim.SGD(model.parameters(), 0.01)
 
