@@ -32,9 +32,7 @@ macro(healthpill_build_quickly)
   set(CMAKE_UNITY_BUILD ON)
   set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
   if(HEALTHPILL_SANITIZE)
-    # These three checks take a quarter of the compile time, and find little in code that casts only
-    # to bytes. ASan still reports a null pointer's crash, and the kernels and fuzzers keep all three.
-    add_compile_options(-O0 -fno-sanitize=alignment,null,vptr)
+    add_compile_options(-O0)
   endif()
 endmacro()
 
