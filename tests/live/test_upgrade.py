@@ -1,4 +1,4 @@
-"""Stores of format 1 are read as they are, and a kill during their upgrade loses nothing."""
+"""What releases have stored is read as it is, and a kill during its upgrade loses nothing."""
 
 # ruff: noqa: F401, F811 (fixtures are imported)
 
@@ -29,6 +29,7 @@ from forwarders import (
 from wire import scalar
 
 DATA = Path(__file__).parents[1] / "data"
+RUNS_OF_FORMAT_2 = ["job", "diverged", "killed"]
 # By their numbers in an outbox of format 1.
 TABLES = "tensors records leaps nodes graphs tracebacks sources rejects steps attempts"
 
@@ -72,6 +73,7 @@ def assert_as_released(folder, runs, *store):
     assert_within(list(map(json.loads, expected)), list(map(json.loads, rows)))
     for name in runs:
         report = run("diagnose", "--format", "json", "--run", name, *store).stdout
+        report = report.replace(str(DATA / folder), "FOLDER")
         released = json.loads((DATA / folder / f"{name}.json").read_text())
         if name == "demo":  # The release blamed `minimize` for a gradient op of the log.
             released["other_origins"][0]["source"] = released["origin"]["source"]
@@ -120,6 +122,26 @@ def test_an_upgraded_store_is_read_and_written_to(serve, tmp_path, name):
     rows = server.command("pills", "--format", "jsonl", "--run", name, "--tensor", "appended")
     assert json.loads(rows.stdout)["attempt"] == {"demo": 1, "native": 0}[name]
     wire.assert_sound(server)
+
+
+def test_format_2_is_read_and_written_to(serve, tmp_path):
+    unpack("format2/healthpill.db", tmp_path / "logs/healthpill.db")
+    assert_as_released("format2", RUNS_OF_FORMAT_2, "--logdir", tmp_path / "logs")
+    wire.send_batches(server := serve(), job(0, culprit=0, run="new"))
+    assert server.diagnose("--run", "new")["verdict"] == "nonfinite"
+    wire.assert_sound(server)
+
+
+def test_ranks_files_of_version_1_are_read_and_imported(tmp_path):
+    assert_as_released("files1", RUNS_OF_FORMAT_2, "--logdir", DATA / "files1")
+    assert run("import", DATA / "files1", "--logdir", tmp_path).returncode == 0
+    assert_as_released("files1", RUNS_OF_FORMAT_2, "--logdir", tmp_path)
+
+
+def test_an_outbox_of_format_2_is_sent_whole(url, forward, tmp_path):
+    unpack("format2_outbox/healthpill.outbox", tmp_path / "a/logs/healthpill.outbox")
+    settle(forward(url))
+    assert_as_released("format2_outbox", RUNS_OF_FORMAT_2, "--store", url)
 
 
 def test_sqlite_survives_a_kill_at_every_point_of_the_upgrade(tmp_path, preloading):
