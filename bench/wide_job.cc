@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "service/diagnosis/rules/checker.h"
-#include "service/store/fingerprint.h"
+#include "service/model/fingerprint.h"
 #include "service/store/writer.h"
 
 namespace healthpill::bench {
@@ -94,7 +94,7 @@ class Job {
  private:
   int64_t RecordsOf(int64_t rank) const {
     const uint64_t lost =
-        is_ragged_ && rank != kBadRank ? store::Fingerprint(rank) % (5 * kRecordsInAStep) : 0;
+        is_ragged_ && rank != kBadRank ? Fingerprint(rank) % (5 * kRecordsInAStep) : 0;
     return (kSteps * kRecordsInAStep) - static_cast<int64_t>(lost);
   }
 
@@ -103,7 +103,7 @@ class Job {
     constexpr uint64_t kCount = uint64_t{4096} * 1024;
     if (IsBad(rank, step, role, layer)) return {.count = kCount, .nan = kCount};
     const bool is_shared = role == Role::kGradient || role == Role::kWeight;
-    const uint64_t noise = store::Fingerprint(is_shared ? 0 : rank, step, Name(role), layer);
+    const uint64_t noise = Fingerprint(is_shared ? 0 : rank, step, Name(role), layer);
     const uint64_t negative = (kCount / 2) + (noise % 1000);
     const double size = 1 + (static_cast<double>(noise % 1'000'003) * 1e-6);
     return {kCount, 0,           0,    negative,  0,        kCount - negative,

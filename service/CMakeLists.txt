@@ -29,6 +29,7 @@ endif()
 
 healthpill_build_quickly()
 add_subdirectory(model)
+add_subdirectory(rules)
 add_subdirectory(recorder)
 add_subdirectory(text)
 add_subdirectory(access)

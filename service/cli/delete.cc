@@ -26,10 +26,11 @@ absl::Status DeleteRun(const DeleteOptions& options, Terminal terminal) {
   }
 
   std::set<std::string> names;
-  for (const files::RankFile& file : rank_files) names.insert(file.run);
+  for (const files::RankFile& file : rank_files) names.insert(file.attempt.run);
   for (const Attempt& attempt : attempts) names.insert(attempt.run);
   HP_ASSIGN_OR_RETURN(const std::string run, ResolveRun(names, options.run));
-  if (const int64_t count = std::ranges::count(rank_files, run, &files::RankFile::run); count > 0) {
+  const auto run_of = [](const files::RankFile& file) { return file.attempt.run; };
+  if (const int64_t count = std::ranges::count(rank_files, run, run_of); count > 0) {
     HP_RETURN_IF_ERROR(files::RemoveRun(location.logdir, run));
     fmt::print(terminal.out, "Deleted run {}: the files of {}.\n", Printable(run),
                Counted(count, "trainer"));

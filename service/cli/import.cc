@@ -4,9 +4,10 @@
 #include <spdlog/spdlog.h>
 
 #include "kernels/status_macros.h"
+#include "service/cli/progress_bar.h"
 #include "service/cli/stores.h"
 #include "service/diagnosis/rules/checker.h"
-#include "service/ingest/files/replayer.h"
+#include "service/ingest/files/importer.h"
 #include "service/ingest/tfdbg/events_file.h"
 #include "service/ingest/tfdbg/importer.h"
 #include "service/text/text.h"
@@ -16,10 +17,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// On the notes, where a bar is drawn only for a person.
+// Of TensorFlow's dumps.
 class Progress {
  public:
-  Progress(const tfdbg::Dumps& dumps, Terminal terminal) : terminal_(terminal) {
+  Progress(const tfdbg::Dumps& dumps, Terminal terminal) : terminal_(terminal), bar_(terminal) {
     for (const tfdbg::DumpFolder& folder : dumps.folders) {
       for (const tfdbg::DumpFile& file : folder.files) all_bytes_ += file.bytes + 1;
     }
@@ -29,20 +30,13 @@ class Progress {
     if (!fault.empty()) Skip(file.path, fault);
     whole_files_ += fault.empty() ? 1 : 0;
     bytes_ += file.bytes + 1;
-    const int percent = static_cast<int>(100 * bytes_ / all_bytes_);
-    if (std::exchange(percent_, percent) == percent || !terminal_.interactive) return;
-    terminal_.notes << fmt::format("\r[{:<50}] {:3}%", std::string(percent / 2, '#'), percent)
-                    << std::flush;
+    bar_.Show(static_cast<double>(bytes_) / static_cast<double>(all_bytes_));
   }
 
   void Skip(const fs::path& path, const std::string& fault) {
-    EraseBar();
+    bar_.Erase();
     fmt::print(terminal_.notes, "skipped {}: {}\n", ShellWord(path.string()), Printable(fault));
     ++skipped_;
-  }
-
-  void EraseBar() {
-    if (std::exchange(percent_, -1) >= 0 && terminal_.interactive) terminal_.notes << "\r\x1b[K";
   }
 
   int64_t whole_files() const { return whole_files_; }
@@ -50,9 +44,9 @@ class Progress {
 
  private:
   Terminal terminal_;
+  ProgressBar bar_;
   uintmax_t all_bytes_ = 0;
   uintmax_t bytes_ = 0;
-  int percent_ = -1;
   int64_t whole_files_ = 0;
   int64_t skipped_ = 0;
 };
@@ -83,27 +77,15 @@ absl::StatusOr<int> ImportRankFiles(const ImportOptions& options, files::Folder 
         "every command reads the ranks' files in --logdir as they are; to copy them into a store, "
         "give another --logdir, or --store");
   }
-  if (!options.run.empty()) HP_RETURN_IF_ERROR(files::Rename(folder.files, options.run));
-  HP_ASSIGN_OR_RETURN(const auto replayer, files::Replayer::Open(options.store));
-  int64_t whole_files = 0;
-  for (const files::RankFile& file : folder.files) {
-    files::Cursor cursor;
-    std::string memory;
-    absl::Status status = replayer->Replay(file, cursor, memory);
-    if (replayer->cannot_write()) break;
-    if (!cursor.damage.empty()) {
-      status.Update(absl::DataLossError(fmt::format("it is damaged at byte {}", cursor.damage[0])));
-    }
-    if (status.ok()) {
-      ++whole_files;
-    } else {
-      folder.faults.push_back(fmt::format("a part of {:?} is left out: {}", file.path.string(),
-                                          std::string(status.message())));
-    }
-  }
+  ProgressBar bar(terminal);
+  const absl::StatusOr<std::vector<std::string>> incomplete = files::Import(
+      folder.files, options.run, options.store, std::bind_front(&ProgressBar::Show, &bar));
+  bar.Erase();
+  HP_RETURN_IF_ERROR(incomplete.status());
+  std::ranges::copy(*incomplete, std::back_inserter(folder.faults));
   for (const std::string& fault : folder.faults) terminal.notes << fault << '\n';
-  HP_RETURN_IF_ERROR(replayer->Close());
-  return Conclude(options, whole_files, std::ssize(folder.faults), terminal);
+  return Conclude(options, std::ssize(folder.files) - std::ssize(*incomplete),
+                  std::ssize(folder.faults), terminal);
 }
 
 absl::StatusOr<int> ImportDumps(const ImportOptions& options, const fs::path& source,
@@ -130,7 +112,6 @@ absl::StatusOr<int> ImportDumps(const ImportOptions& options, const fs::path& so
     tfdbg::Import(dump, RunPath(options, source, dump), {*engine, *writer, *roster, debugger},
                   std::bind_front(&Progress::Advance, &progress));
   }
-  progress.EraseBar();
   writer->CommitAndWait();
   if (writer->losses() > 0) {
     return absl::DataLossError("the store could not write; import again when it can");

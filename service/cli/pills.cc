@@ -99,8 +99,7 @@ absl::StatusOr<int64_t> VisitStore(store::Reader& reader,
 }  // namespace
 
 absl::Status PrintPills(const PillsOptions& options, Terminal terminal) {
-  HP_ASSIGN_OR_RETURN(const store::Location location,
-                      Indexed(options.store, options.run, terminal));
+  const store::Location location = WithRankFiles(options.store, terminal);
   std::vector<std::unique_ptr<store::Reader>> readers;
   if (options.run.empty()) {
     HP_ASSIGN_OR_RETURN(readers, store::OpenReaders(location));

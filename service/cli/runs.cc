@@ -72,8 +72,7 @@ absl::Status PrintAttempts(store::Reader& reader, std::vector<store::StoredAttem
 }  // namespace
 
 absl::Status PrintRuns(const store::Location& location, Terminal terminal) {
-  HP_ASSIGN_OR_RETURN(const store::Location indexed, Indexed(location, "", terminal));
-  HP_ASSIGN_OR_RETURN(const auto readers, store::OpenReaders(indexed));
+  HP_ASSIGN_OR_RETURN(const auto readers, store::OpenReaders(WithRankFiles(location, terminal)));
   bool any = false;
   for (const auto& reader : readers) {
     HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> attempts, reader->Attempts());

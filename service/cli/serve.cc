@@ -10,7 +10,7 @@
 #include <ctime>
 
 #include "kernels/status_macros.h"
-#include "service/cli/stores.h"
+#include "service/ingest/files/logdir.h"
 #include "service/text/text.h"
 
 namespace healthpill::cli {
@@ -126,8 +126,7 @@ absl::Status Serve(const server::ServeOptions& options, Terminal terminal) {
 }
 
 absl::Status View(const server::SiteOptions& options, Terminal terminal) {
-  HP_ASSIGN_OR_RETURN(const store::Location indexed, Indexed(options.store, "", terminal));
-  HP_RETURN_IF_ERROR(store::OpenReaders(indexed).status());
+  HP_RETURN_IF_ERROR(store::OpenReaders(files::WithFiles(options.store, {})).status());
   StopSignals stop;
   HP_ASSIGN_OR_RETURN(server::Site site, server::Site::Plan(options));
   HP_RETURN_IF_ERROR(site.ChooseToken(std::nullopt));

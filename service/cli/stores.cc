@@ -1,15 +1,15 @@
 #include "service/cli/stores.h"
 
 #include <fmt/format.h>
-#include <spdlog/spdlog.h>
 
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "kernels/status_macros.h"
+#include "service/cli/progress_bar.h"
 #include "service/diagnosis/attempts.h"
-#include "service/ingest/files/index.h"
+#include "service/ingest/files/logdir.h"
 #include "service/text/text.h"
 
 namespace healthpill::cli {
@@ -17,28 +17,19 @@ namespace {
 
 constexpr size_t kMostRunsNamed = 10;
 
-absl::StatusOr<store::Location> IndexFiles(store::Location location, const std::string& run,
-                                           Terminal terminal,
-                                           std::vector<std::string>& unreadable) {
-  if (location.url) return location;
-  const files::Folder folder = files::Scan(location.logdir);
-  unreadable = folder.faults;
-  for (const std::string& fault : folder.faults) terminal.notes << "healthpill: " << fault << '\n';
-  if (!folder.files.empty()) {
-    location.index = files::IndexOf(location.logdir);
-    // A server would log each attempt as it begins.
-    spdlog::set_level(std::max(spdlog::get_level(), spdlog::level::warn));
-  }
-  HP_RETURN_IF_ERROR(files::UpdateIndex(location.logdir, folder.files, run));
-  return location;
-}
-
 }  // namespace
 
-absl::StatusOr<store::Location> Indexed(store::Location location, const std::string& run,
-                                        Terminal terminal) {
-  std::vector<std::string> unreadable;
-  return IndexFiles(std::move(location), run, terminal, unreadable);
+store::Location WithRankFiles(store::Location location, Terminal terminal,
+                              std::shared_ptr<std::vector<std::string>> unreadable) {
+  files::LogdirOptions options;
+  options.on_fault = [terminal, unreadable = std::move(unreadable)](const std::string& fault) {
+    terminal.notes << "healthpill: " << fault << '\n';
+    if (unreadable) unreadable->push_back(fault);
+  };
+  if (terminal.interactive) {
+    options.progress = std::bind_front(&ProgressBar::Show, std::make_shared<ProgressBar>(terminal));
+  }
+  return files::WithFiles(std::move(location), std::move(options));
 }
 
 absl::StatusOr<std::string> ResolveRun(const std::set<std::string>& names,
@@ -74,9 +65,10 @@ absl::StatusOr<std::vector<store::StoredAttempt>> AttemptsOfRun(store::Reader& r
 absl::StatusOr<OpenedRun> OpenRun(const store::Location& location, const std::string& run,
                                   Terminal terminal, std::optional<int64_t> attempt) {
   OpenedRun opened;
-  HP_ASSIGN_OR_RETURN(const store::Location indexed,
-                      IndexFiles(location, run, terminal, opened.unreadable));
-  HP_ASSIGN_OR_RETURN(opened.reader, store::OpenReaderOfRun(indexed, run));
+  const auto unreadable = std::make_shared<std::vector<std::string>>();
+  HP_ASSIGN_OR_RETURN(opened.reader,
+                      store::OpenReaderOfRun(WithRankFiles(location, terminal, unreadable), run));
+  opened.unreadable = *unreadable;
   HP_ASSIGN_OR_RETURN(opened.attempts, AttemptsOfRun(*opened.reader, run));
   HP_ASSIGN_OR_RETURN(opened.attempts, diagnosis::AsOfAttempt(std::move(opened.attempts), attempt));
   return opened;

@@ -13,10 +13,10 @@
 
 namespace healthpill::cli {
 
-// Brings the index of the logdir's files up to date, at least for `run` unless that is empty, and
-// returns the location with it. Files that cannot be read are named on the notes.
-absl::StatusOr<store::Location> Indexed(store::Location location, const std::string& run,
-                                        Terminal terminal);
+// The location with the ranks' files in its logdir, for one thread. Those that cannot be read are
+// named on the notes, and in `unreadable`.
+store::Location WithRankFiles(store::Location location, Terminal terminal,
+                              std::shared_ptr<std::vector<std::string>> unreadable = nullptr);
 
 // The name as it is stored, from one that may differ in case. Fails with kNotFound, naming the runs
 // that there are, if there is no such run.
@@ -33,7 +33,7 @@ struct OpenedRun {
   std::vector<std::string> unreadable;  // A sentence for each file or folder. It may be the run's.
 };
 
-// Updates the index, and opens `run` (the latest if that is empty) as it stood in `attempt`.
+// Opens `run` (the latest if that is empty) as it stood in `attempt`.
 absl::StatusOr<OpenedRun> OpenRun(const store::Location& location, const std::string& run,
                                   Terminal terminal, std::optional<int64_t> attempt = std::nullopt);
 

@@ -11,12 +11,13 @@
 #include <nlohmann/json.hpp>
 
 #include "kernels/status_macros.h"
+#include "proto/healthpill/v1/collector.pb.h"
 #include "service/cli/child.h"
 #include "service/cli/diagnose.h"
 #include "service/ingest/files/folder.h"
+#include "service/model/fingerprint.h"
 #include "service/model/json.h"
 #include "service/server/files.h"
-#include "service/store/fingerprint.h"
 #include "service/text/text.h"
 
 asm(R"(
@@ -32,14 +33,9 @@ extern "C" [[gnu::visibility("hidden")]] const char kSiteCustomize[];
 namespace healthpill::cli {
 namespace {
 
-// Reading more would keep the job's GPUs idle for over half a minute.
-constexpr uint64_t kMostBytesDiagnosed = uint64_t{512} << 20;
-
 // A stalled logdir must not hold the job's allocation.
 constexpr std::chrono::seconds kLongestScan{15};
 constexpr std::chrono::seconds kLongestReport{120};
-
-using BytesByRun = std::vector<std::pair<std::string, uint64_t>>;
 
 // In the logdir, since that is the one folder that all the job's machines are known to see. Many
 // nodes may write it at once.
@@ -47,7 +43,7 @@ absl::StatusOr<std::filesystem::path> WriteSiteCustomize(const std::filesystem::
                                                          const std::string& id) {
   const std::string text = kSiteCustomize;
   std::filesystem::path folder =
-      logdir / fmt::format(".site-{:08x}", store::Fingerprint(text, geteuid()) >> 32);
+      logdir / fmt::format(".site-{:08x}", Fingerprint(text, geteuid()) >> 32);
   if (folder.string().find(':') != std::string::npos) {
     return absl::InvalidArgumentError("PYTHONPATH cannot hold a --logdir with a colon in its path");
   }
@@ -93,39 +89,27 @@ std::map<std::string, std::string> VariablesFor(const WatchOptions& options,
 
 // Each node or task may have a `watch` of its own, and the one with rank 0 speaks for all. The
 // others read no files but their own, which have `id` in their names.
-BytesByRun FindRunsToReport(const WatchOptions& options, const std::string& id, Terminal terminal) {
-  const std::vector<files::RankFile> own = files::Scan(options.logdir, id).files;
+std::vector<std::string> FindRunsToReport(const WatchOptions& options, const std::string& id,
+                                          Terminal terminal) {
+  std::vector<files::RankFile> own = files::Scan(options.logdir, id).files;
+  std::ranges::stable_sort(own, {}, [](const auto& file) { return file.attempt.first_write_us; });
   if (own.empty()) {
     terminal.notes << "healthpill: saw no training. It watches a PyTorch model that gets "
                       "gradients, and Keras's fit, in a Python that has the healthpill package and "
                       "heeds PYTHONPATH.\n";
   }
-  BytesByRun runs;
-  const auto find = [&](const files::RankFile& file) {
-    return std::ranges::find(runs, file.run, &BytesByRun::value_type::first);
-  };
+  std::vector<std::string> runs;
   for (const files::RankFile& file : own) {
-    const bool speaks = file.rank == 0 || file.job_ranks <= 1;
-    if (speaks && find(file) == runs.end()) runs.emplace_back(file.run, 0);
-  }
-  if (runs.empty()) return runs;
-  for (const files::RankFile& file : files::Scan(options.logdir).files) {
-    if (const auto run = find(file); run != runs.end()) run->second += file.size;
+    const bool speaks = file.attempt.rank == 0 || file.trainer->ranks() <= 1;
+    if (speaks && std::ranges::count(runs, file.attempt.run) == 0) runs.push_back(file.attempt.run);
   }
   return runs;
 }
 
-void Report(const WatchOptions& options, const BytesByRun& runs, Terminal terminal) {
-  for (const auto& [run, bytes] : runs) {
-    if (bytes > kMostBytesDiagnosed) {
-      fmt::print(terminal.notes,
-                 "healthpill: {} MiB of pills would keep the job waiting. See: "
-                 "healthpill diagnose --logdir {} --run {}\n",
-                 bytes >> 20, ShellWord(options.logdir.string()), ShellWord(run));
-      continue;
-    }
-    const Terminal on_notes{terminal.notes, terminal.notes,
-                            terminal.colour && terminal.interactive};
+void Report(const WatchOptions& options, const std::vector<std::string>& runs, Terminal terminal) {
+  for (const std::string& run : runs) {
+    const Terminal on_notes{terminal.notes, terminal.notes, terminal.colour && terminal.interactive,
+                            terminal.interactive, terminal.interactive};
     const absl::Status status = PrintDiagnosis({{options.logdir}, run}, on_notes).status();
     if (!status.ok()) terminal.notes << "healthpill: " << status.message() << '\n';
   }
@@ -150,7 +134,7 @@ absl::StatusOr<int> Watch(const WatchOptions& options, Terminal terminal) {
     terminal.notes.flush();
     _exit(EndLikeChild(wait_status));  // A thread that waits for a disk cannot be joined.
   };
-  const BytesByRun runs =
+  const std::vector<std::string> runs =
       within(kLongestScan, [&] { return FindRunsToReport(options, id, terminal); });
   within(kLongestReport, [&] { Report(options, runs, terminal); });
   terminal.notes.flush();

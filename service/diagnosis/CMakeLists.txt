@@ -8,4 +8,4 @@ foreach(folder . compare divergence report rules trace)
 endforeach()
 set_target_properties(healthpill_diagnosis PROPERTIES UNITY_BUILD_MODE GROUP)
 target_link_libraries(healthpill_diagnosis
-  PUBLIC healthpill_store healthpill_text PRIVATE nlohmann_json::nlohmann_json)
+  PUBLIC healthpill_rules healthpill_store healthpill_text PRIVATE nlohmann_json::nlohmann_json)

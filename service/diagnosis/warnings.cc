@@ -8,8 +8,8 @@
 #include "service/diagnosis/divergence/movers.h"
 #include "service/diagnosis/rules/format1.h"
 #include "service/diagnosis/rules/grouping.h"
-#include "service/diagnosis/rules/loss_spike.h"
 #include "service/model/loss/divergence.h"
+#include "service/rules/loss_spike.h"
 
 namespace healthpill::diagnosis {
 namespace {
@@ -117,7 +117,7 @@ absl::StatusOr<Warnings> FindWarnings(store::Reader& reader, std::span<const Ran
   job.stored = stored;
   warnings.list = GroupByKind(job);
   for (Warning& warning : warnings.list) {
-    if (warning.kind != LossSpike::kKind) continue;
+    if (warning.kind != rules::LossSpike::kKind) continue;
     HP_RETURN_IF_ERROR(NameFirstMover(reader, RankOf(ranks, warning.rank), warning));
   }
   warnings.list = GroupByCause(std::move(warnings.list));
@@ -131,7 +131,7 @@ absl::StatusOr<FindingSteps> StepsWithFindings(store::Reader& reader,
   FindingSteps steps;
   for (const Finding& finding : findings[0]) {
     steps.found.insert(finding.found_step);
-    if (finding.kind == Divergence::kKind || finding.kind == LossSpike::kKind)
+    if (finding.kind == Divergence::kKind || finding.kind == rules::LossSpike::kKind)
       steps.rises.insert(finding.first_step);
   }
   for (const store::Format1Spike& spike : spikes[0]) steps.found.insert(spike.record.step);

@@ -126,4 +126,17 @@ OpTraits TraitsOfFunction(const std::string& name) {
   return traits;
 }
 
+OpTraits TraitsOfOwnOp(const std::string& name) {
+  if (name == "Input") return op::kReadsData | op::kIsModelInput;
+  if (name == "Result") return op::kReturnsResult;
+  if (name == "compiled code") return op::kIsCompiled | op::kHidesInputs;
+  if (name == "a constant" || name == "ops without a gradient") return op::kHidesInputs;
+  return name.ends_with("Loss") ? op::kIsLoss : OpTraits{0};
+}
+
+OpTraits TraitsOfTensorFlowLoss(const std::string& name) {
+  const bool is_cross_entropy = name.ends_with("SoftmaxCrossEntropyWithLogits");
+  return is_cross_entropy ? op::kTakesLogits | op::kPicksOneClass : 0;
+}
+
 }  // namespace healthpill

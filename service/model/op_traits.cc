@@ -40,12 +40,11 @@ OpTraits TensorFlowArithmetic(std::string name) {
       {"Sqrt|Rsqrt", op::kIsRoot},
       {"Reciprocal|Inv|Rsqrt|SqrtGrad", op::kDividesByFirst},
       {"RealDiv|Div|FloorDiv|FloorMod|Xdivy", op::kDividesBySecond},
-      {"(Log)?Softmax", op::kIsSoftmax},
-      {"(Sparse)?SoftmaxCrossEntropyWithLogits", op::kTakesLogits | op::kPicksOneClass}};
+      {"(Log)?Softmax", op::kIsSoftmax}};
   // On some CPUs TensorFlow swaps ops for oneDNN's: Softmax becomes _MklSoftmax.
   static const LazyRE2 kOneDnn = {"^_Mkl(Native)?"};
   RE2::Replace(&name, *kOneDnn, "");
-  return kTable.Of(name);
+  return kTable.Of(name) | TraitsOfTensorFlowLoss(name);
 }
 
 OpTraits TensorFlowOp(const std::string& name) {
@@ -69,14 +68,9 @@ OpTraits TensorFlowOp(const std::string& name) {
 
 // The names of autograd's functions, where they differ from TensorFlow's, and the package's own.
 OpTraits OutlineOp(const std::string& name) {
-  static const OpTable kTable = {{"Input", op::kReadsData | op::kIsModelInput},
-                                 {"Result", op::kReturnsResult},
-                                 {"compiled code", op::kIsCompiled | op::kHidesInputs},
-                                 {".*Loss", op::kIsLoss},
-                                 {"a constant|ops without a gradient", op::kHidesInputs},
-                                 {"Logsumexp|ScaledDotProduct.*Attention.*", op::kAbsorbsNegInf},
+  static const OpTable kTable = {{"Logsumexp|ScaledDotProduct.*Attention.*", op::kAbsorbsNegInf},
                                  {"Addmm|Bmm|Convolution|Mm", op::kOnlyOverflows}};
-  return kTable.Of(name) | TensorFlowArithmetic(name);
+  return TraitsOfOwnOp(name) | kTable.Of(name) | TensorFlowArithmetic(name);
 }
 
 }  // namespace

@@ -100,8 +100,12 @@ enum : OpTraits {
 // A node of an outline may stand for a chain of ops, and then has the traits of the whole chain.
 OpTraits TraitsOf(const Node& node, bool is_in_outline);
 
-// Of a function that a trainer notes. This alone needs no library, so a trainer can link it.
+// A trainer can link these three, since they need no regular expressions: the traits of a function
+// that it notes, of a name that our clients give to an outline's node, and of a loss op of
+// TensorFlow's.
 OpTraits TraitsOfFunction(const std::string& name);
+OpTraits TraitsOfOwnOp(const std::string& name);
+OpTraits TraitsOfTensorFlowLoss(const std::string& name);
 
 // Of the op that a Cause names.
 OpTraits TraitsOfOp(const std::string& name);

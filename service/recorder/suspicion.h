@@ -1,4 +1,4 @@
-// The first signs of the troubles that the rules in service/diagnosis/rules/ confirm. Those need
+// The first signs of the troubles that the rules in service/rules/ confirm. Those need
 // several full steps in a row, so a first sign earns a burst. It is no alarm.
 #pragma once
 

@@ -1,15 +1,15 @@
 #include "service/server/site.h"
 
 #include <fmt/format.h>
+#include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include <cstdlib>
 #include <utility>
 
 #include "kernels/status_macros.h"
-#include "service/ingest/files/index.h"
+#include "service/ingest/files/logdir.h"
 #include "service/server/files.h"
-#include "service/server/indexer.h"
 
 namespace healthpill::server {
 namespace {
@@ -71,10 +71,7 @@ absl::Status Site::ChooseToken(const std::optional<std::filesystem::path>& keep_
 }
 
 absl::Status Site::Start(http::Routes routes, const web::TrainerAddresses& addresses) {
-  if (!store_.url) {
-    store_.index = files::IndexOf(store_.logdir);
-    indexer_ = StartIndexer(store_.logdir);
-  }
+  store_ = files::WithFiles(store_, {[](const std::string& fault) { spdlog::warn("{}", fault); }});
   http::AddTensorBoardRoutes(store_, routes);
   web::AddPageRoutes(store_, addresses, routes);
   HP_ASSIGN_OR_RETURN(server_, http::Server::Start(http_, std::move(routes)));

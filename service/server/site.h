@@ -5,7 +5,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -63,7 +62,6 @@ class Site {
   bool is_on_loopback_ = false;
   bool made_up_token_ = false;
   std::unique_ptr<http::Server> server_;
-  std::jthread indexer_;
 };
 
 }  // namespace healthpill::server

@@ -1,5 +1,5 @@
 add_library(healthpill_store STATIC
-  columns.cc logdir.cc reader.cc step_counts.cc store.cc writer.cc
+  columns.cc logdir.cc reader.cc store.cc writer.cc
   clickhouse/address.cc clickhouse/client.cc clickhouse/forwarder.cc clickhouse/outbox.cc
   clickhouse/packer.cc clickhouse/reader.cc clickhouse/schema.cc
   sqlite/database.cc sqlite/eraser.cc sqlite/inserter.cc sqlite/reader.cc sqlite/schema.cc)

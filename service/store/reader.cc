@@ -32,6 +32,21 @@ std::vector<AttemptSpan> SplitBy(AttemptSpan attempts, auto field) {
 
 }  // namespace
 
+void Digest::Add(const StoredStep& first, int64_t count) {
+  if (steps == 0) numbers.first = first.number;
+  numbers.last = first.number + (count - 1);
+  steps += count;
+  records += count * first.records;
+  if (first.bad_records > 0) {
+    if (bad_records == 0) bad_numbers.first = first.number;
+    bad_numbers.last = numbers.last;
+    bad_records += count * first.bad_records;
+    worst_share = std::max(
+        worst_share, static_cast<double>(first.bad_records) / static_cast<double>(first.records));
+  }
+  skipped |= first.skipped.value_or(false);
+}
+
 std::vector<AttemptSpan> SplitByRun(AttemptSpan attempts) {
   return SplitBy(attempts, &Attempt::run);
 }

@@ -15,7 +15,7 @@
 #include "absl/status/statusor.h"
 #include "service/model/name_pattern.h"
 #include "service/model/record.h"
-#include "service/store/step_counts.h"
+#include "service/model/step_counts.h"
 
 namespace healthpill::store {
 
@@ -100,6 +100,9 @@ struct Digest {
   Interval bad_numbers;    // Of the steps with bad records, if there are any.
   double worst_share = 0;  // Of a step's records that are bad.
   bool skipped = false;    // Whether the trainer says so of any step.
+
+  // Takes steps in ascending order: `first`, and those like it that have the next numbers.
+  void Add(const StoredStep& first, int64_t count = 1);
 };
 
 // The steps of one attempt that differ in nothing but their numbers and iterations.

@@ -24,19 +24,13 @@ absl::StatusOr<std::unique_ptr<Reader>> OpenReader(const Location& location) {
 }
 
 absl::StatusOr<std::vector<std::unique_ptr<Reader>>> OpenReaders(const Location& location) {
-  std::vector<Location> stores = {location};
-  if (!location.index.empty()) stores.push_back({location.index});
+  std::unique_ptr<Reader> of_files = location.open_files ? location.open_files() : nullptr;
+  absl::StatusOr<std::unique_ptr<Reader>> of_store = OpenReader(location);
   std::vector<std::unique_ptr<Reader>> readers;
-  absl::Status missing;
-  for (const Location& store : stores) {
-    absl::StatusOr<std::unique_ptr<Reader>> reader = OpenReader(store);
-    if (absl::IsNotFound(reader.status())) {
-      missing.Update(reader.status());
-    } else {
-      HP_ASSIGN_OR_RETURN(readers.emplace_back(), std::move(reader));
-    }
+  if (!of_files || !absl::IsNotFound(of_store.status())) {
+    HP_ASSIGN_OR_RETURN(readers.emplace_back(), std::move(of_store));
   }
-  if (readers.empty()) return missing;
+  if (of_files) readers.push_back(std::move(of_files));
   return readers;
 }
 

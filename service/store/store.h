@@ -21,8 +21,8 @@ struct Location {
   std::filesystem::path logdir;
   // If it is set, the store is there, and the logdir is only a server's outbox.
   std::optional<clickhouse::Address> url;
-  // If it is set, this folder may hold a second store: the index of the ranks' files in the logdir.
-  std::filesystem::path index;
+  // If it is set, it gives a reader of the ranks' files in the logdir, or null if there are none.
+  std::function<std::unique_ptr<Reader>()> open_files;
 
   // About how long it takes until readers see what has been committed.
   std::chrono::duration<double> lag() const {
@@ -36,7 +36,7 @@ struct Location {
 // Of the location's own store.
 absl::StatusOr<std::unique_ptr<Reader>> OpenReader(const Location& location);
 
-// Of its own store and of its index, as far as they exist. Fails if neither does.
+// Of its own store and of its ranks' files, as far as they exist. Fails if neither does.
 absl::StatusOr<std::vector<std::unique_ptr<Reader>>> OpenReaders(const Location& location);
 
 // Of those, the one that has the run, or else the one that was written to last.

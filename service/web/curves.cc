@@ -7,7 +7,7 @@
 #include <set>
 
 #include "kernels/status_macros.h"
-#include "service/diagnosis/rules/tensor_filter.h"
+#include "service/rules/tensor_filter.h"
 #include "service/web/listing.h"
 
 namespace healthpill::web {
@@ -30,7 +30,7 @@ bool IsScalar(const Record& record) {
 // What a few whole steps show of the run.
 struct Survey {
   std::map<TensorName, bool> is_scalar;
-  diagnosis::TensorFilter filter;
+  rules::TensorFilter filter;
   std::string loss;
 
   explicit Survey(const std::vector<std::vector<Record>>& steps) {

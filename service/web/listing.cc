@@ -7,7 +7,7 @@
 #include <unordered_set>
 
 #include "kernels/status_macros.h"
-#include "service/diagnosis/rules/loss_spike.h"
+#include "service/rules/loss_spike.h"
 #include "service/web/curves.h"
 
 namespace healthpill::web {
@@ -40,7 +40,7 @@ std::optional<int64_t> StepOfInterest(const Subject& subject) {
   const diagnosis::Diagnosis& diagnosis = *subject.diagnosis;
   std::vector<int64_t> steps;
   for (const diagnosis::Warning& warning : diagnosis.warnings.list) {
-    if (warning.kind == diagnosis::LossSpike::kKind) steps.push_back(warning.first_step);
+    if (warning.kind == rules::LossSpike::kKind) steps.push_back(warning.first_step);
   }
   if (diagnosis.origin)
     steps.push_back(diagnosis.diverged ? diagnosis.diverged->finding.first_step

@@ -156,9 +156,8 @@ def serve(tmp_path):
 
 
 @pytest.fixture
-def files(tmp_path, monkeypatch):
-    """A folder for ranks' files, whose index does not outlive the test's."""
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+def files(tmp_path):
+    """A folder for ranks' files."""
     return Logdir(tmp_path / "logs")
 
 

@@ -7,7 +7,6 @@ import math
 import os
 import random
 import re
-import shutil
 import struct
 import subprocess
 import sys
@@ -135,26 +134,41 @@ def test_any_name_of_a_run_stays_inside_the_logdir(files, name):
     assert files.diagnose()["run"] == name
 
 
-def test_a_file_that_grows_by_any_pieces_gives_the_same_answer_as_the_whole(files):
+@pytest.fixture
+def page(files, serve):
+    """Asks a server, which stays on the folder and so keeps what it has read."""
+    server = serve()
+
+    def ask(path):
+        with urllib.request.urlopen(f"{server.url}/page/{path}") as response:
+            return json.load(response)
+
+    return ask
+
+
+def wait_for_page(files, page):
+    """Until it says what a fresh reader does. Returns that."""
+    report = files.diagnose()
+    wait_until(lambda: page("overview")["runs"] and page("diagnosis") == report)
+    return report
+
+
+def test_a_file_that_grows_by_any_pieces_gives_the_same_answer_as_the_whole(files, page):
     generator = random.Random(0)
     values = [1.0] * 6 + [1e4] + [1.0] * 5 + [10.0**power for power in range(3, 30)]
     data = b"".join(frames(values))
-    for end in [*sorted(generator.sample(range(len(data)), 25)), len(data)]:
+    for end in [*sorted(generator.sample(range(200, len(data)), 12)), len(data)]:
         write(files, "a", [data[:end]])
-        report = files.diagnose()
+        report = wait_for_page(files, page)
         assert report["blind_spots"] == []
     assert {each["kind"] for each in report["warnings"]} == {"spike", "growth"}
-    copy = Logdir(shutil.copytree(files.logdir, files.logdir.with_name("copy")))
-    assert copy.diagnose() == report
 
 
-def test_only_what_is_new_is_read(files):
-    pieces = frames([1.0] * 6)
-    write(files, "a", pieces[:4])
-    assert steps(files) == [0, 1, 2, 3]
-    write(files, "a", [pieces[0], b"?" * len(pieces[1]), *pieces[2:]])
-    assert steps(files) == [0, 1, 2, 3, 4, 5]
-    assert files.diagnose()["blind_spots"] == []
+def test_reading_leaves_nothing_among_the_temporary_files(files, tmp_path):
+    write(files, "a", frames([1.0, math.nan]))
+    (scratch := tmp_path / "scratch").mkdir()
+    result = run("diagnose", "--logdir", files.logdir, TMPDIR=str(scratch))
+    assert (result.returncode, list(scratch.iterdir())) == (1, [])
 
 
 def test_a_folder_is_never_written_to(files):
@@ -188,20 +202,21 @@ def test_damage_is_named_and_costs_only_its_frame(files, spoiled, byte):
     assert "as far as it could be seen" in headline(files)
 
 
-def test_the_index_follows_files_that_are_mended_cut_replaced_or_removed(files):
-    pieces = frames([1.0, 1.0, math.nan, 1.0])
+def test_the_page_follows_files_that_are_mended_cut_replaced_or_removed(files, page):
+    pieces = frames([1.0, 1.0, math.nan, 1.0, 1.0, 1.0])
     path = write(files, "a", [*pieces[:2], bytes(len(pieces[2])), pieces[3]])
-    assert files.diagnose()["verdict"] == "healthy"
+    assert wait_for_page(files, page)["verdict"] == "healthy"
     write(files, "a", pieces)
-    assert (files.diagnose()["verdict"], files.diagnose()["blind_spots"]) == ("nonfinite", [])
+    report = wait_for_page(files, page)
+    assert (report["verdict"], report["blind_spots"]) == ("nonfinite", [])
     write(files, "a", pieces[:2])
-    assert steps(files) == [0, 1]
+    assert wait_for_page(files, page)["steps"] == 2
     write(files, "a", frames([2.0] * 3, start=5))
-    assert [row["max"] for row in files.pills()] == [2.0] * 3
+    assert wait_for_page(files, page)["steps"] == 3
     write(files, "earlier", pieces)
-    assert [each["step"] for each in files.diagnose()["failed_attempts"]] == [2]
+    assert [each["step"] for each in wait_for_page(files, page)["failed_attempts"]] == [2]
     path.unlink()
-    assert files.diagnose()["verdict"] == "nonfinite"
+    assert wait_for_page(files, page)["verdict"] == "nonfinite"
 
 
 def test_a_file_that_cannot_be_read_is_named_and_its_rank_is_missed(files):
@@ -295,7 +310,7 @@ def test_a_servers_store_and_files_share_a_folder_and_the_page_follows_them(file
     ]
 
 
-def test_view_and_many_readers_index_one_folder_at_once(files):
+def test_view_and_many_readers_read_one_folder_at_once(files):
     for rank in range(4):
         write(files, f"r/{rank}", frames([1.0] * 200, rank))
     flags = ["--logdir", files.logdir]

@@ -1,7 +1,6 @@
 """Has the healthpill program diagnose an excerpt, so that there is only one diagnosis."""
 
 import json
-import os
 import shutil
 import subprocess
 import tempfile
@@ -38,7 +37,6 @@ def _run(folder: str, *flags: str) -> str:
         [program(), "diagnose", "--logdir", folder, *flags],
         stdin=subprocess.DEVNULL,
         capture_output=True,
-        env=os.environ | {"TMPDIR": folder},
         timeout=_LONGEST_SECONDS,
         start_new_session=True,  # Out of reach of a launcher that is stopping the job.
     )

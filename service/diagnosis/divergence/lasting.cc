@@ -8,9 +8,9 @@
 
 #include "absl/strings/numbers.h"
 #include "kernels/status_macros.h"
-#include "service/diagnosis/rules/loss_spike.h"
 #include "service/model/loss/divergence.h"
 #include "service/model/trainer_facts.h"
+#include "service/rules/loss_spike.h"
 
 namespace healthpill::diagnosis {
 namespace {
@@ -129,7 +129,7 @@ absl::StatusOr<std::vector<Warning>> Divergences::Judge(store::Reader& reader,
     }
   }
   for (Warning& warning : ended_) {
-    warning.kind = LossSpike::kKind;
+    warning.kind = rules::LossSpike::kKind;
     warning.order = -1;  // Sorts it before the spike with which it began.
     warnings.push_back(std::move(warning));
   }

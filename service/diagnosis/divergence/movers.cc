@@ -7,9 +7,9 @@
 #include <set>
 
 #include "kernels/status_macros.h"
-#include "service/diagnosis/rules/purposes.h"
-#include "service/diagnosis/rules/tensor_filter.h"
+#include "service/diagnosis/rules/graph_purposes.h"
 #include "service/model/loss/window.h"
+#include "service/rules/tensor_filter.h"
 
 namespace healthpill::diagnosis {
 namespace {
@@ -107,18 +107,18 @@ void CutAtUnreadSteps(const std::set<int64_t>& light_steps, Series& series) {
 
 // The worst record of each step, for the tensors that can tell something.
 absl::StatusOr<Series> LoadSeries(store::Reader& reader, std::span<const store::StepKey> steps,
-                                  const Purposes& purposes, const std::string& loss) {
+                                  const rules::Purposes& purposes, const std::string& loss) {
   HP_ASSIGN_OR_RETURN(const auto records,
                       reader.RecordsOfEach(steps, std::nullopt, /*only_bad=*/false));
-  TensorFilter filter;
+  rules::TensorFilter filter;
   for (const Record& record : records | std::views::join) filter.Learn(record);
   Series series;
   for (const Record& record : records | std::views::join) {
-    if (!IsOfTraining(record) || record.role == Role::kOptimizer) continue;
+    if (!rules::IsOfTraining(record) || record.role == Role::kOptimizer) continue;
     const auto& pill = std::get<Pill>(record.summary);
-    const bool is_telling =
-        pill.count > 1 ? filter.Admits(record) || purposes.Of(record.tensor) == Purpose::kData
-                       : record.tensor == loss || IsLearningRate(record);
+    const bool is_telling = pill.count > 1 ? filter.Admits(record) ||
+                                                 purposes.Of(record.tensor) == rules::Purpose::kData
+                                           : record.tensor == loss || IsLearningRate(record);
     if (!is_telling || pill.finite() == 0) continue;
     KeepWorstOfStep(series[{record.tensor, record.role}], record);
   }
@@ -157,14 +157,14 @@ absl::StatusOr<Movers> FindMovers(store::Reader& reader, std::span<const store::
                                   const std::string& loss) {
   Movers movers;
   if (steps.empty()) return movers;
-  Purposes purposes;
+  rules::Purposes purposes;
   HP_ASSIGN_OR_RETURN(const std::vector<Graph> graphs, reader.Graphs(*steps.back().attempt, 0));
-  for (const Graph& graph : graphs) purposes.Learn(graph);
+  for (const Graph& graph : graphs) LearnGraph(graph, purposes);
   HP_ASSIGN_OR_RETURN(const Series series, LoadSeries(reader, steps, purposes, loss));
 
   for (const RunUp& records : series | std::views::values) {
     const Record& last = records.back();
-    const bool is_data = purposes.Of(last.tensor) == Purpose::kData;
+    const bool is_data = purposes.Of(last.tensor) == rules::Purpose::kData;
     const bool is_loss = last.tensor == loss && last.role == Role::kActivation;
     movers.weights += IsParameter(last) ? 1 : 0;
     if (IsLearningRate(last) && movers.learning_rate.empty()) movers.learning_rate = records;

@@ -1,14 +1,13 @@
 #include "service/diagnosis/rules/checker.h"
 
-#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <tuple>
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
-#include "service/diagnosis/rules/open_findings.h"
-#include "service/diagnosis/rules/past.h"
-#include "service/diagnosis/rules/table.h"
-#include "service/diagnosis/rules/tensor_filter.h"
-#include "service/model/loss/divergence.h"
+#include "service/diagnosis/rules/earlier_steps.h"
+#include "service/diagnosis/rules/graph_purposes.h"
 
 namespace healthpill::diagnosis {
 namespace {
@@ -17,330 +16,79 @@ namespace {
 // they are rebuilt from its last stored steps.
 constexpr int64_t kEntriesUntilIdle = int64_t{1} << 24;
 
-// With more steps than this begun and not ended, the oldest is taken to have ended.
-constexpr size_t kMostOpenSteps = 8;
-
-constexpr int64_t kProbedSteps = 16;  // Of a graph whose loss takes logits.
-
-}  // namespace
-
-// The rules of one attempt.
-class AttemptChecker {
+// Opens the store when it is first needed. Keep it briefly, as it lists a run's attempts only once.
+class StoredSteps {
  public:
-  void Add(const Record& record, std::vector<Entry>& found) {
-    if (last_checked_ && record.step <= *last_checked_) return;  // Sent again, or too late.
-    if (!first_step_) {
-      first_step_ = record.step;
-      found.emplace_back(Fact{std::string(Fact::kCheckedFrom), "", record.step});
-    }
-    PendingStep& step = pending_[record.step];
-    ++step.records;
-    filter_.Learn(record);
-    if (IsOfEvaluation(record)) step.totals.AddEvaluation(record);
-    if (!IsOfTraining(record)) return;
-    if (filter_.Admits(record)) {
-      AddSighting(record, step, found);
-    } else {
-      const bool is_inner_gradient = IsGradient(record.role);
-      step.totals.Add(record, is_inner_gradient ? Purpose::kUnknown : purposes_.Of(record.tensor),
-                      is_inner_gradient);
-    }
+  explicit StoredSteps(const std::optional<store::Location>& store) : store_(store) {}
+
+  // Nothing if the store cannot be read, which its writer reports.
+  rules::EarlierSteps Before(const Attempt& attempt, int64_t step) {
+    if (!store_ || store_->url || step <= 0) return {};
+    if (!reader_) reader_ = store::OpenReader(*store_).value_or(nullptr);
+    if (!reader_) return {};
+    const auto [of_run, is_new] = attempts_.try_emplace(attempt.run);
+    if (is_new) of_run->second = reader_->AttemptsOf(attempt.run).value_or(of_run->second);
+    return LoadEarlierSteps(*reader_, of_run->second, attempt, step)
+        .value_or(rules::EarlierSteps());
   }
 
-  void Add(const Step& step, std::vector<Entry>& found) {
-    if (last_checked_ && step.number <= *last_checked_) return;
-    described_[step.number] = step;
-    if (!step.ended && described_.size() <= kMostOpenSteps) return;
-    last_checked_ = step.ended ? step.number : described_.begin()->first;
-    for (auto each = pending_.begin(); each != pending_.end() && each->first <= last_checked_;
-         each = pending_.erase(each)) {
-      if (described_.contains(each->first)) CheckStep(described_[each->first], each->second, found);
-    }
-    described_.erase(described_.begin(), described_.upper_bound(*last_checked_));
-  }
+ private:
+  const std::optional<store::Location>& store_;
+  std::unique_ptr<store::Reader> reader_;
+  std::map<std::string, std::vector<store::StoredAttempt>> attempts_;  // By run.
+};
 
-  void Add(const Graph& graph, std::vector<Entry>& /*found*/) { purposes_.Learn(graph); }
+class Checker {
+ public:
+  explicit Checker(std::optional<store::Location> store) : store_(std::move(store)) {}
 
-  void Add(const Probe& probe, std::vector<Entry>& found) {
-    purposes_.Learn(probe);
-    ForEachRule(rules_, [&]<class Rule>(Rule& rule) {
-      if constexpr (requires { rule.OnProbe(probe); }) {
-        if (const std::optional<Evidence> evidence = rule.OnProbe(probe)) {
-          found.emplace_back(OpenFindings::Confirmed(Rule::kKind, *evidence,
-                                                     {loss_name_, Role::kActivation, probe.step}));
-        }
-      }
+  void Check(std::vector<Item>& items) {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(attempts_, [&](const auto& entry) {
+      return entries_ - entry.second.last_entry > kEntriesUntilIdle || entry.second.rules.is_full();
     });
-  }
-
-  void Add(const auto& /*of_no_concern*/, std::vector<Entry>& /*found*/) {}
-
-  bool has_begun() const { return first_step_.has_value(); }
-
-  // Warms the rules up on stored steps, whose findings are stored already. Those that still hold
-  // are made anew, but for a divergence, which the diagnosis follows across the restart.
-  void Recall(const Past::Entries& past) {
-    std::vector<Entry> discarded;
-    const auto replay = [&](const std::vector<Entry>& entries) {
-      for (const Entry& entry : entries)
-        std::visit([&](const auto& each) { Add(each, discarded); }, entry);
-    };
-    replay(past.first);
-    divergence_.ForgetRecentSteps();
-    replay(past.latest);
-    if (divergence_.has_diverged()) divergence_.ForgetRecentSteps();
-    open_ = {};
-    for (Tensor& tensor : tensors_) tensor.open = {};
-    first_step_.reset();
-    records_by_graph_.clear();
-    most_records_ = 0;
-  }
-
-  bool is_full() const { return tensors_.size() > kMaxTensors; }  // Only over several streams.
-
-  void Fields(Archive& archive) {
-    archive(filter_, purposes_, weights_, tensors_, rules_, divergence_, open_, loss_name_,
-            pending_, described_, last_checked_, first_step_, checked_steps_, light_steps_,
-            has_outcomes_, records_by_graph_, most_records_);
-    for (size_t id = ids_.size(); id < tensors_.size(); ++id) {
-      ids_[{tensors_[id].name, tensors_[id].role}] = id;
+    entries_ += std::ssize(items);
+    std::vector<Entry> found;
+    rules::RuleSet* rules = nullptr;
+    StoredSteps stored(store_);
+    for (size_t i = 0, count = items.size(); i < count; ++i) {
+      const Attempt& attempt = *items[i].attempt;
+      if (i == 0 || &attempt != items[i - 1].attempt.get()) rules = &RulesOf(attempt);
+      const Entry& entry = items[i].entry;
+      if (const auto* record = std::get_if<Record>(&entry); record && !rules->has_begun()) {
+        rules->Recall(stored.Before(attempt, record->step));
+      }
+      if (const auto* graph = std::get_if<Graph>(&entry)) {
+        LearnGraph(*graph, rules->purposes());
+      } else {
+        rules->Add(entry, found);
+      }
+      for (Entry& each : found) items.push_back({items[i].attempt, std::move(each)});
+      found.clear();
     }
   }
 
  private:
-  struct Tensor {
-    std::string name;
-    Role role = Role::kOther;
-    size_t id_in_weights = 0;
-    Purpose purpose = Purpose::kUnknown;
-    int64_t version_of_purpose = -1;
-    RulesByScope<Rules>::OfTensor rules;
-    OpenFindings open;
-    std::optional<int64_t> last_step;  // That was checked.
-    int64_t light_steps = 0;           // How many had been checked by then.
-    size_t index = 0;                  // In `seen`, of the step in which it was last seen.
-
-    void Fields(Archive& archive) {
-      archive(name, role, id_in_weights, rules, open, last_step, light_steps, index);
-    }
+  struct Followed {
+    rules::RuleSet rules;
+    int64_t last_entry = 0;
   };
 
-  struct Seen {
-    size_t tensor;
-    Sighting sighting;
-  };
+  using Key = std::tuple<std::string, int64_t, int64_t>;  // Run, rank and number.
 
-  struct PendingStep {
-    std::vector<Seen> seen;
-    int64_t records = 0;
-    Totals totals;
-
-    void Fields(Archive& archive) { archive(seen, records, totals); }
-  };
-
-  size_t IdOf(const Record& record) {
-    if (const auto known = ids_.find({record.tensor, record.role}); known != ids_.end()) {
-      return known->second;
-    }
-    tensors_.push_back({record.tensor, record.role, weights_.IdOf(record.tensor, record.role)});
-    return ids_[{tensors_.back().name, record.role}] = tensors_.size() - 1;
+  rules::RuleSet& RulesOf(const Attempt& attempt) {
+    Followed& followed = attempts_[{attempt.run, attempt.rank, attempt.number}];
+    followed.last_entry = entries_;
+    return followed.rules;
   }
 
-  // TensorFilter admits an activation's gradient that happens to have the shape of a weight.
-  bool IsInnerGradient(const Tensor& tensor) const {
-    return tensor.role == Role::kGradient && purposes_.are_known() &&
-           ids_.contains({tensor.name, Role::kActivation});
-  }
-
-  void AddSighting(const Record& record, PendingStep& step, std::vector<Entry>& found) {
-    const size_t id = IdOf(record);
-    Tensor& tensor = tensors_[id];
-    if (std::exchange(tensor.version_of_purpose, purposes_.version()) != purposes_.version()) {
-      tensor.purpose = purposes_.Of(tensor.name);
-    }
-    const Sighting now{record.step,         record.order,
-                       record.role,         *record.dtype,
-                       IsParameter(record), record.shard.has_value(),
-                       tensor.purpose,      std::get<Pill>(record.summary)};
-    step.totals.Add(record, now.purpose, IsInnerGradient(tensor));
-    if (now.is_parameter && !tensor.last_step) {
-      step.totals.AddParameter(record, purposes_.are_known() && now.purpose != Purpose::kTrained);
-    }
-    if (now.purpose == Purpose::kLogits && checked_steps_ < kProbedSteps && record.shape) {
-      Add(Probe{now.step, Probe::Kind::kLoss, {record}, purposes_.loss_op()}, found);
-    }
-    ForEachRule(tensor.rules, [&]<class Rule>(Rule& rule) {
-      if constexpr (requires { rule.OnRecord(now); }) {
-        Report<Rule>(rule.OnRecord(now), {tensor.name, now.role, now.step, now.order}, tensor.open,
-                     found);
-      }
-    });
-    if (tensor.index >= step.seen.size() || step.seen[tensor.index].tensor != id) {
-      tensor.index = step.seen.size();
-      step.seen.push_back({id, now});
-    } else if (Sighting& kept = step.seen[tensor.index].sighting; IsWorse(now.pill, kept.pill)) {
-      kept = now;
-    }
-  }
-
-  // Training steps are those of the graph that has had the most records.
-  void CheckStep(const Step& step, PendingStep& pending, std::vector<Entry>& found) {
-    const int64_t records = records_by_graph_[step.graph] += pending.records;
-    if (records < most_records_) return;
-    most_records_ = records;
-    Totals& totals = pending.totals;
-    // What a trainer does after its last update, such as an evaluation, is stored as one more step.
-    const bool has_trained = step.skipped || totals.backward_passes > 0 || totals.loss.value();
-    if (has_outcomes_ && !has_trained) return;
-    has_outcomes_ |= step.skipped.has_value();
-    ++checked_steps_;
-    totals.step = step.number;
-    totals.has_outcome = step.skipped.has_value();
-    totals.may_be_skipped = step.skipped.value_or(totals.has_bad_gradient);
-    totals.is_light = step.filtered;
-    weights_.BeginStep(totals.learning_rate);
-    for (const auto& [id, sighting] : pending.seen)
-      weights_.Note(tensors_[id].id_in_weights, sighting);
-    weights_.FindIdle(totals.is_light, totals.may_be_skipped, purposes_);
-    const int64_t earlier_light_steps = light_steps_;
-    light_steps_ += totals.is_light ? 1 : 0;
-    for (auto& [id, sighting] : pending.seen) {
-      Tensor& tensor = tensors_[id];
-      const std::optional<int64_t> last_step = std::exchange(tensor.last_step, step.number);
-      // Steps that run at once may each have listed a tensor twice.
-      if (last_step == step.number) continue;
-      if (last_step && (tensor.role == Role::kActivation || IsInnerGradient(tensor))) {
-        sighting.unread_steps = earlier_light_steps - tensor.light_steps;
-      }
-      tensor.light_steps = light_steps_;
-      sighting.iteration = step.iteration;
-      sighting.may_be_skipped = totals.may_be_skipped;
-      sighting.is_idle = weights_.IsIdle(tensor.id_in_weights);
-      CheckTensor(tensor, sighting, found);
-    }
-    CheckTotals(totals, found);
-  }
-
-  void CheckTensor(Tensor& tensor, const Sighting& now, std::vector<Entry>& found) {
-    const OpenFindings::Place place{tensor.name, now.role, now.step, now.order, now.unread_steps};
-    ForEachRule(tensor.rules, [&]<class Rule>(Rule& rule) {
-      if constexpr (requires { rule.OnStep(now); })
-        Report<Rule>(rule.OnStep(now), place, tensor.open, found);
-    });
-    if (!now.is_parameter) return;
-    const Weight weight = weights_.Describe(tensor.id_in_weights, now, purposes_);
-    ForEachRule(tensor.rules, [&]<class Rule>(Rule& rule) {
-      if constexpr (requires { rule.OnWeight(weight); }) {
-        Report<Rule>(rule.OnWeight(weight), place, tensor.open, found);
-      }
-    });
-  }
-
-  void CheckTotals(const Totals& totals, std::vector<Entry>& found) {
-    if (totals.loss.value()) loss_name_ = totals.loss.name();
-    ForEachRule(rules_, [&]<class Rule>(Rule& rule) {
-      if constexpr (requires { rule.OnTotals(totals); }) {
-        Report<Rule>(rule.OnTotals(totals), {loss_name_, Role::kActivation, totals.step}, open_,
-                     found);
-      }
-    });
-    if (const auto divergence = divergence_.Note(totals.step, totals.loss)) {
-      found.emplace_back(ToFinding(*divergence, loss_name_));
-      found.emplace_back(RecoveryFact(*divergence));
-    }
-    std::optional<Evidence> explosion;
-    if (const std::optional<Divergence> so_far = divergence_.explosion()) {
-      explosion = {so_far->first_step, ToFinding(*so_far, "").evidence,
-                   Evidence::Strength::kProvisional};
-    }
-    open_.Update(Divergence::kKind, explosion, {loss_name_, Role::kActivation, totals.step}, found);
-  }
-
-  template <class Rule>
-  static void Report(const std::optional<Evidence>& evidence, const OpenFindings::Place& place,
-                     OpenFindings& open, std::vector<Entry>& found) {
-    if constexpr (FindsEvents<Rule>) {
-      if (!evidence) return;
-      Finding event = OpenFindings::Confirmed(Rule::kKind, *evidence, place);
-      event.last_step = place.step;
-      found.emplace_back(std::move(event));
-    } else if (evidence || !open.empty()) {
-      open.Update(Rule::kKind, evidence, place, found);
-    }
-  }
-
-  TensorFilter filter_;
-  Purposes purposes_;
-  Weights weights_;
-  std::deque<Tensor> tensors_;
-  absl::flat_hash_map<std::pair<std::string_view, Role>, size_t> ids_;  // Indices of those.
-
-  RulesByScope<Rules>::OfRank rules_;
-  DivergenceDetector divergence_;
-  OpenFindings open_;
-  std::string loss_name_ = "loss";
-
-  // A batch brings the records of many steps before it describes any of them.
-  std::map<int64_t, PendingStep> pending_;
-  std::map<int64_t, Step> described_;
-  std::optional<int64_t> last_checked_;
-  std::optional<int64_t> first_step_;
-  int64_t checked_steps_ = 0;
-  int64_t light_steps_ = 0;    // Among those.
-  bool has_outcomes_ = false;  // Whether the trainer says of its steps if they were applied.
-  std::map<std::optional<int64_t>, int64_t> records_by_graph_;
-  int64_t most_records_ = 0;
+  const std::optional<store::Location> store_;
+  std::mutex mutex_;
+  std::map<Key, Followed> attempts_;  // Guarded by mutex_.
+  int64_t entries_ = 0;               // Guarded by mutex_.
 };
 
-Checker::Checker(std::optional<store::Location> store) : store_(std::move(store)) {}
-Checker::~Checker() = default;
-
-void Checker::Check(std::vector<Item>& items) {
-  const std::scoped_lock lock(mutex_);
-  std::erase_if(attempts_, [&](const auto& entry) {
-    return entries_ - entry.second.last_entry > kEntriesUntilIdle ||
-           entry.second.checker->is_full();
-  });
-  entries_ += std::ssize(items);
-  std::vector<Entry> found;
-  AttemptChecker* checker = nullptr;
-  Past past(store_);
-  for (size_t i = 0, count = items.size(); i < count; ++i) {
-    if (const Attempt& attempt = *items[i].attempt;
-        i == 0 || &attempt != items[i - 1].attempt.get()) {
-      Followed& followed = attempts_[{attempt.run, attempt.rank, attempt.number}];
-      if (!followed.checker) followed.checker = std::make_unique<AttemptChecker>();
-      followed.last_entry = entries_;
-      checker = followed.checker.get();
-    }
-    if (const auto* record = std::get_if<Record>(&items[i].entry);
-        record != nullptr && !checker->has_begun()) {
-      checker->Recall(past.Before(*items[i].attempt, record->step));
-    }
-    std::visit([&](const auto& entry) { checker->Add(entry, found); }, items[i].entry);
-    for (Entry& entry : found) items.push_back({items[i].attempt, std::move(entry)});
-    found.clear();
-  }
-}
-
-std::string Checker::Suspend(const Attempt& attempt) {
-  const std::scoped_lock lock(mutex_);
-  const auto entry = attempts_.extract({attempt.run, attempt.rank, attempt.number});
-  Archive archive;
-  AttemptChecker unused;
-  archive(entry ? *entry.mapped().checker : unused);
-  return std::move(archive).saved();
-}
-
-bool Checker::Resume(const Attempt& attempt, std::string_view memory) {
-  auto checker = std::make_unique<AttemptChecker>();
-  Archive archive(memory);
-  archive(*checker);
-  if (!archive.is_whole()) return false;
-  const std::scoped_lock lock(mutex_);
-  attempts_[{attempt.run, attempt.rank, attempt.number}] = {std::move(checker), entries_};
-  return true;
-}
+}  // namespace
 
 std::function<void(std::vector<Item>&)> CheckRules(std::optional<store::Location> store) {
   return std::bind_front(&Checker::Check, std::make_shared<Checker>(std::move(store)));

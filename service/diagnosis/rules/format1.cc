@@ -6,7 +6,8 @@
 
 #include "kernels/status_macros.h"
 #include "service/diagnosis/rules/checker.h"
-#include "service/diagnosis/rules/spike.h"
+#include "service/rules/spike.h"
+#include "service/rules/tensor_filter.h"
 
 namespace healthpill::diagnosis {
 namespace {
@@ -17,7 +18,7 @@ constexpr int64_t kRecordBudget = 300'000;
 // Runs the rules on the first step, and on the last few that are `stride` apart. Returns how many
 // records that took.
 absl::StatusOr<int64_t> Replay(store::Reader& reader, const RankSteps& rank, size_t stride,
-                               TensorFilter& filter, std::vector<Finding>& findings) {
+                               rules::TensorFilter& filter, std::vector<Finding>& findings) {
   std::map<int64_t, Step> sample = {{rank.training[0].number, rank.training[0]}};
   for (size_t back = 0; back < std::min(rank.training.size(), kSampleSteps * stride);
        back += stride) {
@@ -62,7 +63,7 @@ absl::StatusOr<int64_t> AddFormat1Findings(store::Reader& reader, std::span<cons
   HP_ASSIGN_OR_RETURN(const auto spikes, reader.Format1Spikes(attempts));
   int64_t budget = kRecordBudget;
   int64_t left_out = 0;
-  TensorFilter filter;  // The ranks that are left out go by the weights of the others.
+  rules::TensorFilter filter;  // The ranks that are left out go by the weights of the others.
   for (size_t i = 0; i < ranks.size(); ++i) {
     RankSteps unchecked = ranks[i];
     if (const auto start = std::ranges::find(facts[i], Fact::kCheckedFrom, &Fact::kind);
@@ -83,9 +84,9 @@ absl::StatusOr<int64_t> AddFormat1Findings(store::Reader& reader, std::span<cons
       const auto* pill = std::get_if<Pill>(&record.summary);
       if (!filter.Admits(record) || !IsSpike(*pill, *record.dtype, IsGradient(record.role)))
         continue;
-      findings[i].push_back({std::string(Spike::kKind), record.tensor, record.role, record.step,
-                             record.order, record.step, record.step, /*is_confirmed=*/true,
-                             Spike::Describe(*pill, earlier_peak)});
+      findings[i].push_back({std::string(rules::Spike::kKind), record.tensor, record.role,
+                             record.step, record.order, record.step, record.step,
+                             /*is_confirmed=*/true, rules::Spike::Describe(*pill, earlier_peak)});
     }
   }
   return left_out;

@@ -6,10 +6,16 @@
 #include <set>
 #include <tuple>
 
-#include "service/diagnosis/rules/table.h"
+#include "service/diagnosis/rules/peer_spike.h"
+#include "service/diagnosis/rules/replica_drift.h"
+#include "service/diagnosis/rules/same_data.h"
+#include "service/diagnosis/rules/silent_rank.h"
+#include "service/rules/table.h"
 
 namespace healthpill::diagnosis {
 namespace {
+
+using JobRules = std::tuple<SameData, PeerSpike, SilentRank, ReplicaDrift>;
 
 constexpr size_t kMostEvents = 5;
 constexpr int64_t kStepsOfOneEvent = 8;
@@ -38,7 +44,7 @@ void AddEvents(std::string_view kind, const Job& job, std::vector<Warning> event
   std::map<std::pair<int64_t, bool>, std::vector<Warning>> groups;
   for (Warning& event : events) {
     std::pair key(iteration_of(event), IsGradient(event.role));
-    if (kind == LossSpike::kKind && !groups.empty() &&
+    if (kind == rules::LossSpike::kKind && !groups.empty() &&
         key.first <= groups.rbegin()->first.first + kStepsOfOneEvent) {
       key = groups.rbegin()->first;
     }
@@ -50,13 +56,16 @@ void AddEvents(std::string_view kind, const Job& job, std::vector<Warning> event
 
 template <class Rule>
 void AddRule(const Job& job, std::vector<Warning>& report) {
-  if constexpr (requires { Rule::OnJob(job); }) {
-    AddGroup(Rule::kKind, Rule::OnJob(job), report);
-  } else if (std::ranges::count(report, Rule::kKind, &Warning::kind) == 0) {
+  rules::ForEachRule(JobRules(), [&]<class JobRule>(const JobRule&) {
+    if constexpr (std::is_same_v<typename JobRule::ListedBefore, Rule>) {
+      AddGroup(JobRule::kKind, JobRule::OnJob(job), report);
+    }
+  });
+  if (std::ranges::count(report, Rule::kKind, &Warning::kind) == 0) {
     std::vector<Warning> found;
     std::ranges::copy_if(job.stored, std::back_inserter(found),
                          [](const Warning& each) { return each.kind == Rule::kKind; });
-    if constexpr (FindsEvents<Rule>) {
+    if constexpr (rules::FindsEvents<Rule>) {
       AddEvents(Rule::kKind, job, std::move(found), report);
     } else {
       std::ranges::stable_sort(found, {}, [](const Warning& each) {
@@ -71,14 +80,14 @@ void AddRule(const Job& job, std::vector<Warning>& report) {
 // follow.
 bool Explains(const Warning& cause, const Warning& effect) {
   bool explains = false;
-  ForEachRule(Rules(), [&]<class Rule>(const Rule&) {
+  rules::ForEachRule(rules::Rules(), [&]<class Rule>(const Rule&) {
     if constexpr (requires { Rule::kExplains; }) {
       explains |= Rule::kKind == cause.kind && std::ranges::count(Rule::kExplains, effect.kind) > 0;
     }
   });
   const double delay =
       static_cast<double>(effect.first_step) - static_cast<double>(cause.first_step);
-  const bool is_event = cause.kind == LossSpike::kKind;
+  const bool is_event = cause.kind == rules::LossSpike::kKind;
   return explains && delay >= -kStepsOfOneEvent && (!is_event || delay <= kStepsOfOneEvent);
 }
 
@@ -86,7 +95,7 @@ bool Explains(const Warning& cause, const Warning& effect) {
 
 std::vector<Warning> GroupByKind(const Job& job) {
   std::vector<Warning> report;
-  ForEachRule(Rules(), [&]<class Rule>(const Rule&) { AddRule<Rule>(job, report); });
+  rules::ForEachRule(rules::Rules(), [&]<class Rule>(const Rule&) { AddRule<Rule>(job, report); });
   return report;
 }
 

@@ -5,10 +5,11 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "kernels/status_macros.h"
-#include "service/diagnosis/rules/tensor_filter.h"
-#include "service/diagnosis/rules/totals.h"
+#include "service/diagnosis/rules/graph_purposes.h"
 #include "service/model/loss/window.h"
 #include "service/model/spike.h"
+#include "service/rules/tensor_filter.h"
+#include "service/rules/totals.h"
 
 namespace healthpill::diagnosis {
 namespace {
@@ -84,7 +85,7 @@ absl::StatusOr<std::vector<RankSteps>> ChooseRanks(store::Reader& reader,
 }
 
 void AddStep(int64_t rank, int64_t iteration, const std::vector<Record>& records,
-             TensorFilter& filter, Job::Tensors& tensors) {
+             rules::TensorFilter& filter, Job::Tensors& tensors) {
   for (const Record& record : records) filter.Learn(record);
   for (const Record& record : records) {
     if (!filter.Admits(record)) continue;
@@ -94,11 +95,12 @@ void AddStep(int64_t rank, int64_t iteration, const std::vector<Record>& records
   }
 }
 
-void AddBatch(int64_t iteration, const std::vector<Record>& records, const Purposes& purposes,
-              Job::Batches& batches) {
-  Batch batch;
+void AddBatch(int64_t iteration, const std::vector<Record>& records,
+              const rules::Purposes& purposes, Job::Batches& batches) {
+  rules::Batch batch;
   for (const Record& record : records) {
-    if (!IsOfTraining(record) || purposes.Of(record.tensor) != Purpose::kData) continue;
+    if (!rules::IsOfTraining(record) || purposes.Of(record.tensor) != rules::Purpose::kData)
+      continue;
     batch.Add(record);
     if (batch.signature == 0) continue;
     batches.try_emplace(iteration, 0, record).first->second.signature = batch.signature;
@@ -166,12 +168,12 @@ absl::StatusOr<Job> LoadJob(store::Reader& reader, std::span<const RankSteps> ra
   }
   HP_ASSIGN_OR_RETURN(const auto records,
                       reader.RecordsOfEach(keys, std::nullopt, /*only_bad=*/false));
-  Purposes purposes;
+  rules::Purposes purposes;
   HP_ASSIGN_OR_RETURN(const std::vector<Graph> graphs, reader.Graphs(*chosen[0].attempt, 0));
-  for (const Graph& graph : graphs) purposes.Learn(graph);
+  for (const Graph& graph : graphs) LearnGraph(graph, purposes);
   auto of_step = records.begin();
   for (const RankSteps& rank : chosen) {
-    TensorFilter filter;
+    rules::TensorFilter filter;
     AddStep(rank.attempt->rank, rank.training[0].iteration, *of_step++, filter, job.first);
     if (const Step* full = earlier_full_step(rank)) {
       AddStep(rank.attempt->rank, full->iteration, *of_step++, filter, job.recent);

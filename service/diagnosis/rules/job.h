@@ -1,4 +1,5 @@
-// What a rule reads to compare the ranks of a job.
+// What a rule reads to compare the ranks of a job. Such a rule is listed in grouping.cc, and has a
+// `kKind`, a static `OnJob(const Job&)`, and the rule that a report lists next as `ListedBefore`.
 #pragma once
 
 #include <map>

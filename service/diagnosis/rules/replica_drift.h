@@ -4,13 +4,14 @@
 #include <ranges>
 
 #include "service/diagnosis/rules/job.h"
-#include "service/diagnosis/rules/rule.h"
+#include "service/rules/no_progress.h"
 
 namespace healthpill::diagnosis {
 
 class ReplicaDrift {
  public:
   static constexpr std::string_view kKind = "replica_drift";
+  using ListedBefore = rules::NoProgress;
 
   static std::vector<Warning> OnJob(const Job& job) {
     std::vector<Warning> warnings;

@@ -4,13 +4,14 @@
 #include <set>
 
 #include "service/diagnosis/rules/job.h"
-#include "service/diagnosis/rules/rule.h"
+#include "service/rules/repeated_batch.h"
 
 namespace healthpill::diagnosis {
 
 class SameData {
  public:
   static constexpr std::string_view kKind = "same_data";
+  using ListedBefore = rules::RepeatedBatch;
 
   static std::vector<Warning> OnJob(const Job& job) {
     std::vector<Warning> warnings;

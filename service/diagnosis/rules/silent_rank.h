@@ -2,12 +2,13 @@
 #pragma once
 
 #include "service/diagnosis/rules/job.h"
-#include "service/diagnosis/rules/rule.h"
+#include "service/rules/vanished_gradient.h"
 
 namespace healthpill::diagnosis {
 
 struct SilentRank {
   static constexpr std::string_view kKind = "silent_rank";
+  using ListedBefore = rules::VanishedGradient;
 
   // Ranks that train in step are at most one apart, and a reader may catch them between commits.
   static constexpr int64_t kStepsUntilSilent = 3;

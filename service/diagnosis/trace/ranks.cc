@@ -91,7 +91,7 @@ class CutSteps {
     const auto [prefixes, is_new] = by_pattern_.try_emplace(detector.steps()[index].pattern);
     if (!is_new) return &prefixes->second;
     HP_ASSIGN_OR_RETURN(const Snapshot step, detector.Load(index));
-    store::StepCounts counts;
+    StepCounts counts;
     for (const Record& record : step.records()) {
       counts.Add(record);
       prefixes->second[counts.pattern] =

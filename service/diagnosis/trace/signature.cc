@@ -51,7 +51,7 @@ uint64_t RankSignature(std::span<const store::StepGroup> groups,
     if (ignored.Cover(step) && !is_skipped) continue;
     int64_t pattern = ignored.Cover(step) ? 0 : step.pattern;
     if (is_skipped && group.last_iteration < ignored.skips_before) {
-      pattern &= store::StepCounts::kBitsWithoutGradients;
+      pattern &= StepCounts::kBitsWithoutGradients;
     }
     // In a step with an outcome, the records only tell which experts or branches ran, and whether
     // the step was light.

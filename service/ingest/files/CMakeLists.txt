@@ -1,4 +1,4 @@
-add_library(healthpill_files STATIC folder.cc frames.cc index.cc index_folder.cc replayer.cc)
+add_library(healthpill_files STATIC
+  catalog.cc decoder.cc folder.cc frames.cc importer.cc logdir.cc reader.cc step_list.cc)
 target_link_libraries(healthpill_files
-  PUBLIC healthpill_diagnosis healthpill_native
-  PRIVATE healthpill_proto nlohmann_json::nlohmann_json spdlog::spdlog ZLIB::ZLIB)
+  PUBLIC healthpill_diagnosis healthpill_native PRIVATE healthpill_proto ZLIB::ZLIB)

@@ -4,8 +4,7 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <fstream>
-#include <functional>
+#include <csignal>
 #include <map>
 #include <optional>
 #include <set>
@@ -16,6 +15,9 @@
 #include "kernels/status_macros.h"
 #include "proto/healthpill/v1/collector.pb.h"
 #include "service/ingest/files/frames.h"
+#include "service/ingest/files/parallel.h"
+#include "service/ingest/native/trainer_registry.h"
+#include "service/model/fingerprint.h"
 
 namespace healthpill::files {
 namespace {
@@ -24,6 +26,9 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kExtension = ".pills";
 constexpr int kLevelsSearched = 3;
+
+// Several of a trainer's heartbeats. The rest allows for caches and for clocks that differ.
+constexpr int64_t kMicrosecondsUntilGone = 120'000'000;
 
 std::vector<fs::directory_entry> EntriesOf(const fs::path& folder, std::error_code& error) {
   std::vector<fs::directory_entry> entries;
@@ -56,37 +61,85 @@ std::vector<fs::path> PathsIn(const fs::path& top, std::vector<std::string>& fau
   return paths;
 }
 
-// Nothing for a file whose first frame has yet to be written.
-absl::StatusOr<std::optional<RankFile>> Identify(const fs::path& path) {
-  // NFS refreshes what it knows of a file when the file is opened.
-  std::ifstream stream(path, std::ios::binary);
-  std::error_code error(stream ? 0 : errno, std::generic_category());
-  RankFile file{path};
-  if (!error) file.modified = fs::last_write_time(path, error).time_since_epoch().count();
-  if (!error) file.size = fs::file_size(path, error);
-  if (error) return absl::UnavailableError(error.message());
+std::string OwnPidSpace() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code error;
+  const fs::path space = fs::read_symlink("/proc/self/ns/pid", error);
+  return boot.empty() || error ? "" : boot + " " + space.string();
+}
 
-  FrameReader frames(stream, file.size);
+bool HasStopped(const RankFile& file) {
+  static const std::string kPidSpace = OwnPidSpace();
+  const v1::Trainer& trainer = *file.trainer;
+  const bool is_here = !kPidSpace.empty() && trainer.pid_space() == kPidSpace && trainer.pid() > 0;
+  const bool is_gone = (is_here && kill(trainer.pid(), 0) != 0 && errno == ESRCH) ||
+                       file.attempt.last_write_us < NowInMicroseconds() - kMicrosecondsUntilGone;
+  // A trainer that has just closed has a longer file than the one that we read.
+  std::error_code error;
+  return is_gone && fs::file_size(file.path, error) == file.version.size;
+}
+
+// Null for a file whose first frame has yet to be written.
+absl::StatusOr<std::shared_ptr<const v1::Trainer>> ReadTrainer(FrameReader& frames) {
   v1::Batch batch;
   for (uint64_t offset = 0;;) {
     HP_ASSIGN_OR_RETURN(const Piece piece, frames.Read(offset, batch));
-    if (piece.kind == Piece::Kind::kBatch) break;
+    if (piece.kind == Piece::Kind::kBatch) return std::make_shared<v1::Trainer>(batch.trainer());
     if (piece.kind == Piece::Kind::kTail) {
-      if (offset == 0) return std::nullopt;
+      if (offset == 0) return nullptr;
       return absl::DataLossError("it is no rank's file, or all of it is damaged");
     }
     offset = piece.end;
   }
-  const v1::Trainer& trainer = batch.trainer();
-  file.run = std::string(absl::StripAsciiWhitespace(trainer.run()));
-  file.rank = trainer.rank();
-  file.job_ranks = trainer.ranks();
-  file.id = trainer.id();
-  file.trainer = std::make_shared<v1::Trainer>(trainer);
-  if (file.run.empty() || file.id.empty()) {
+}
+
+void NoteEnd(const v1::Batch& last, RankFile& file) {
+  store::StoredAttempt& attempt = file.attempt;
+  attempt.last_write_us = std::max(attempt.last_write_us, last.time_us());
+  attempt.drops = {std::max(attempt.drops.steps, last.drops().steps()),
+                   std::max(attempt.drops.records, last.drops().tensors())};
+  if (last.closing()) file.state = TrainerState::kClosed;
+}
+
+// Nothing for a file whose first frame has yet to be written.
+absl::StatusOr<std::optional<RankFile>> Identify(const fs::path& path) {
+  OpenFile opened(path);
+  HP_RETURN_IF_ERROR(opened.status);
+  FrameReader frames(opened.stream, opened.version.size);
+  RankFile file{path, opened.version};
+  HP_ASSIGN_OR_RETURN(file.trainer, ReadTrainer(frames));
+  if (!file.trainer) return std::nullopt;
+  const v1::Trainer& trainer = *file.trainer;
+  HP_ASSIGN_OR_RETURN(Attempt attempt, native::ToAttempt(trainer));
+  attempt.run = std::string(absl::StripAsciiWhitespace(trainer.run()));
+  if (attempt.run.empty() || trainer.id().empty()) {
     return absl::InvalidArgumentError("its trainer has no run or no id");
   }
+  const auto id = static_cast<int64_t>(Fingerprint(trainer.id(), trainer.rank()) >> 1);
+  file.attempt = {std::move(attempt), id, trainer.start_time_us(), trainer.start_time_us()};
+  // What keeps the end from being read is reported with the steps that it costs.
+  if (v1::Batch last; frames.ReadLast(last).value_or(std::nullopt)) NoteEnd(last, file);
+  if (file.state == TrainerState::kRunning && HasStopped(file)) {
+    file.state = TrainerState::kStopped;
+    // The page looks for a new time.
+    file.attempt.last_write_us = std::min(file.attempt.last_write_us, INT64_MAX - 1) + 1;
+  }
   return file;
+}
+
+void NumberAttempts(std::vector<RankFile>& files) {
+  const auto rank_of = [](const RankFile& file) {
+    return std::tie(file.attempt.run, file.attempt.rank);
+  };
+  std::ranges::stable_sort(files, {}, [&](const RankFile& file) {
+    return std::pair(rank_of(file), file.attempt.first_write_us);
+  });
+  for (size_t i = 1; i < files.size(); ++i) {
+    if (rank_of(files[i]) == rank_of(files[i - 1])) {
+      files[i].attempt.number = files[i - 1].attempt.number + 1;
+    }
+  }
 }
 
 bool IsLeftByTrainer(const fs::path& path) {
@@ -97,39 +150,37 @@ bool IsLeftByTrainer(const fs::path& path) {
 
 }  // namespace
 
+OpenFile::OpenFile(const fs::path& path) : stream(path, std::ios::binary) {
+  // NFS refreshes what it knows of a file when the file is opened.
+  std::error_code error(stream ? 0 : errno, std::generic_category());
+  if (!error) version.modified = fs::last_write_time(path, error).time_since_epoch().count();
+  if (!error) version.size = fs::file_size(path, error);
+  if (error) status = absl::UnavailableError(error.message());
+}
+
 Folder Scan(const fs::path& folder, const std::string& name_part) {
   Folder found;
+  std::vector<fs::path> paths = PathsIn(folder, found.faults);
+  std::erase_if(paths, [&](const fs::path& path) {
+    return path.filename().string().find(name_part) == std::string::npos;
+  });
+  std::vector<absl::StatusOr<std::optional<RankFile>>> files(paths.size());
+  ForEachInParallel(paths.size(), [&](size_t i) { files[i] = Identify(paths[i]); });
+
   std::map<std::pair<std::string, int64_t>, RankFile> by_trainer;
-  for (const fs::path& path : PathsIn(folder, found.faults)) {
-    if (path.filename().string().find(name_part) == std::string::npos) continue;
-    absl::StatusOr<std::optional<RankFile>> file = Identify(path);
-    if (!file.ok()) {
-      found.faults.push_back(
-          fmt::format("{:?} is left out: {}", path.string(), std::string(file.status().message())));
-    } else if (std::optional<RankFile>& known = *file) {
+  for (size_t i = 0; i < paths.size(); ++i) {
+    if (!files[i].ok()) {
+      found.faults.push_back(fmt::format("{:?} is left out: {}", paths[i].string(),
+                                         std::string(files[i].status().message())));
+    } else if (std::optional<RankFile>& file = *files[i]) {
       // Of two copies, the longer is the later.
-      RankFile& kept = by_trainer[{known->id, known->rank}];
-      if (known->size > kept.size) kept = *std::move(known);
+      RankFile& kept = by_trainer[{file->trainer->id(), file->attempt.rank}];
+      if (file->version.size > kept.version.size) kept = *std::move(file);
     }
   }
   for (auto& [trainer, file] : by_trainer) found.files.push_back(std::move(file));
-  std::ranges::stable_sort(found.files, {},
-                           [](const RankFile& file) { return file.trainer->start_time_us(); });
+  NumberAttempts(found.files);
   return found;
-}
-
-absl::Status Rename(std::vector<RankFile>& files, const std::string& run) {
-  if (std::ranges::adjacent_find(files, std::not_equal_to(), &RankFile::run) != files.end()) {
-    return absl::InvalidArgumentError("--run names one run, so give the folder of just that one");
-  }
-  for (RankFile& file : files) {
-    const auto trainer = std::make_shared<v1::Trainer>(*file.trainer);
-    trainer->set_run(run);
-    trainer->set_id(file.id + " as " + run);  // The store may have it under its own name too.
-    file.trainer = trainer;
-    file.run = run;
-  }
-  return absl::OkStatus();
 }
 
 absl::Status RemoveRun(const fs::path& folder, const std::string& run) {
@@ -138,7 +189,7 @@ absl::Status RemoveRun(const fs::path& folder, const std::string& run) {
   std::error_code error;
   for (const fs::path& path : PathsIn(folder, faults)) {
     const std::optional<RankFile> file = Identify(path).value_or(std::nullopt);
-    if (!file || file->run != run) continue;
+    if (!file || file->attempt.run != run) continue;
     if (fs::remove(path, error); error) {
       return absl::PermissionDeniedError(
           fmt::format("cannot remove {:?}: {}", path.string(), error.message()));

@@ -3,11 +3,14 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <fstream>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "service/model/trainer_facts.h"
+#include "service/store/reader.h"
 
 namespace healthpill::v1 {
 class Trainer;
@@ -15,28 +18,41 @@ class Trainer;
 
 namespace healthpill::files {
 
+// Tells a file that has changed from one that has not.
+struct FileVersion {
+  uint64_t size = 0;
+  int64_t modified = 0;
+
+  bool operator==(const FileVersion&) const = default;
+};
+
+struct OpenFile {
+  explicit OpenFile(const std::filesystem::path& path);
+
+  std::ifstream stream;
+  FileVersion version;
+  absl::Status status;
+};
+
+// What a file's first and last frames say.
 struct RankFile {
   std::filesystem::path path;
-  uint64_t size = 0;
-  int64_t modified = 0;  // Only to be compared with itself.
-  std::string run;
-  int64_t rank = 0;
-  int64_t job_ranks = 0;
-  std::string id;
+  FileVersion version;
   std::shared_ptr<const v1::Trainer> trainer;
+  store::StoredAttempt attempt;
+  // A trainer that has not closed has stopped if its process has ended on this machine, or if it
+  // has missed many heartbeats.
+  TrainerState state = TrainerState::kRunning;
 };
 
 struct Folder {
-  std::vector<RankFile> files;      // One for each trainer, in the order in which they began.
+  std::vector<RankFile> files;      // One for each trainer, by run, rank and attempt.
   std::vector<std::string> faults;  // A sentence for each file that cannot be read at all.
 };
 
-// Looks in the folder and two levels below it, and reads the start of each file. `folder` may also
-// be one file. Files whose names lack `name_part` are not opened.
+// Looks in the folder and two levels below it. `folder` may also be one file. Files whose names
+// lack `name_part` are not opened.
 Folder Scan(const std::filesystem::path& folder, const std::string& name_part = "");
-
-// Has the files of one run go by another name. Fails if they are of several runs.
-absl::Status Rename(std::vector<RankFile>& files, const std::string& run);
 
 // Removes a run's files, with what its trainers left beside them.
 absl::Status RemoveRun(const std::filesystem::path& folder, const std::string& run);

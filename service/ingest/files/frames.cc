@@ -22,7 +22,7 @@ namespace {
 
 constexpr std::string_view kMagic = "\x89HP";
 constexpr uint8_t kVersion = 1;
-constexpr uint64_t kSearchedAtOnce = 1 << 20;
+constexpr uint64_t kSearchedAtOnce = 64 << 10;
 constexpr uint64_t kMostDeflateRatio = 1032;
 
 static_assert(std::endian::native == std::endian::little);
@@ -87,7 +87,22 @@ absl::StatusOr<Piece> FrameReader::Read(uint64_t offset, v1::Batch& batch) {
     return Piece{Piece::Kind::kTooLarge, end};
   }
   HP_RETURN_IF_ERROR(Load(offset + sizeof(Header), header->payload_bytes));
-  return Piece{Unpack(*header, bytes_, message_, batch), end};
+  return Piece{Unpack(*header, bytes_, message_, batch), end, header->header_crc};
+}
+
+absl::StatusOr<std::optional<uint64_t>> FrameReader::ReadLast(v1::Batch& batch) {
+  for (uint64_t end = size_; end > 0;) {
+    const uint64_t start = end - std::min(end, kSearchedAtOnce);
+    HP_RETURN_IF_ERROR(Load(start, std::min(size_, end + sizeof(Header)) - start));
+    const std::string searched = std::move(bytes_);
+    for (size_t at = end - start; at > 0 && (at = searched.rfind(kMagic, at - 1)) < end - start;) {
+      if (!HeaderAtStartOf(std::string_view(searched).substr(at))) continue;
+      HP_ASSIGN_OR_RETURN(const Piece piece, Read(start + at, batch));
+      if (piece.kind == Piece::Kind::kBatch) return start + at;
+    }
+    end = start;
+  }
+  return std::nullopt;
 }
 
 absl::Status FrameReader::Load(uint64_t offset, uint64_t size) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <istream>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -23,7 +24,8 @@ struct Piece {
   };
 
   Kind kind;
-  uint64_t end;  // Where the next piece begins. A tail ends where it begins.
+  uint64_t end;           // Where the next piece begins. A tail ends where it begins.
+  uint32_t checksum = 0;  // Of a batch.
 };
 
 class FrameReader {
@@ -33,6 +35,9 @@ class FrameReader {
 
   // Fills in `batch` for a kBatch. Fails for an I/O error, and for a later version of the format.
   absl::StatusOr<Piece> Read(uint64_t offset, v1::Batch& batch);
+
+  // Fills in the last batch that can be read, and gives its offset. Nothing if there is none.
+  absl::StatusOr<std::optional<uint64_t>> ReadLast(v1::Batch& batch);
 
  private:
   absl::Status Load(uint64_t offset, uint64_t size);

@@ -17,8 +17,25 @@ constexpr int64_t kLongestStride = int64_t{1} << 30;  // So that products of two
 
 }  // namespace
 
-std::string SenderOf(const v1::Trainer& trainer) {
-  return std::string(kSenderPrefix) + trainer.id();
+absl::StatusOr<Attempt> ToAttempt(const v1::Trainer& trainer) {
+  if (trainer.rank() < 0) {
+    return absl::InvalidArgumentError(
+        fmt::format("trainer.rank is {}, and ranks count from 0", trainer.rank()));
+  }
+  HP_RETURN_IF_ERROR(CheckNameLength(trainer.run(), "trainer.run"));
+  HP_RETURN_IF_ERROR(CheckNameLength(trainer.fallback_run(), "trainer.fallback_run"));
+  HP_RETURN_IF_ERROR(CheckNameLength(trainer.id(), "trainer.id"));
+  if (trainer.include().size() > kMaxMetadataBytes) {
+    return absl::InvalidArgumentError(
+        fmt::format("trainer.include is longer than the limit of {} bytes", kMaxMetadataBytes));
+  }
+  return Attempt{.rank = trainer.rank(),
+                 .sender = std::string(kSenderPrefix) + trainer.id(),
+                 .every = std::clamp<int64_t>(trainer.every(), 1, kLongestStride),
+                 .watch = trainer.include(),
+                 .filters_itself = true,
+                 .send_every = std::clamp<int64_t>(trainer.send_every(), 1, kLongestStride),
+                 .resends = true};
 }
 
 absl::StatusOr<std::unique_ptr<TrainerRegistry>> TrainerRegistry::Create(std::string run,
@@ -38,24 +55,7 @@ TrainerRegistry::TrainerRegistry(std::string run, store::AttemptSpan stored, sto
 }
 
 absl::StatusOr<std::shared_ptr<const Attempt>> TrainerRegistry::Admit(const v1::Trainer& trainer) {
-  if (trainer.rank() < 0) {
-    return absl::InvalidArgumentError(
-        fmt::format("trainer.rank is {}, and ranks count from 0", trainer.rank()));
-  }
-  HP_RETURN_IF_ERROR(CheckNameLength(trainer.run(), "trainer.run"));
-  HP_RETURN_IF_ERROR(CheckNameLength(trainer.fallback_run(), "trainer.fallback_run"));
-  HP_RETURN_IF_ERROR(CheckNameLength(trainer.id(), "trainer.id"));
-  if (trainer.include().size() > kMaxMetadataBytes) {
-    return absl::InvalidArgumentError(
-        fmt::format("trainer.include is longer than the limit of {} bytes", kMaxMetadataBytes));
-  }
-  Attempt attempt{.rank = trainer.rank(),
-                  .sender = SenderOf(trainer),
-                  .every = std::clamp<int64_t>(trainer.every(), 1, kLongestStride),
-                  .watch = trainer.include(),
-                  .filters_itself = true,
-                  .send_every = std::clamp<int64_t>(trainer.send_every(), 1, kLongestStride),
-                  .resends = true};
+  HP_ASSIGN_OR_RETURN(Attempt attempt, ToAttempt(trainer));
   const std::scoped_lock lock(mutex_);
   std::shared_ptr<const Attempt>& known = known_[{attempt.sender, attempt.rank}];
   if (known && !trainer.id().empty()) return known;

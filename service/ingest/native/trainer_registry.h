@@ -18,8 +18,8 @@ class Trainer;
 
 namespace healthpill::native {
 
-// The `Attempt::sender` of this trainer.
-std::string SenderOf(const v1::Trainer& trainer);
+// Checks what a trainer says of itself. The run and the number are left to the caller.
+absl::StatusOr<Attempt> ToAttempt(const v1::Trainer& trainer);
 
 // Thread-safe.
 class TrainerRegistry {

@@ -56,11 +56,6 @@ class DivergenceDetector {
   // stands for a divergence if training ends here.
   std::optional<Divergence> explosion() const;
 
-  void Fields(auto& archive) {
-    archive(traits_, baseline_losses_, baseline_steps_, first_, peak_, best_, rising_since_,
-            excursion_, limit_, divergence_);
-  }
-
  private:
   struct Baseline {
     double level = 0;

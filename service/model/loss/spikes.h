@@ -21,8 +21,6 @@ class LossSpikeDetector {
   // A spike that takes several steps is given once.
   std::optional<LossJump> Note(const StepLoss& loss);
 
-  void Fields(auto& archive) { archive(traits_, losses_, norms_, steps_of_silence_); }
-
  private:
   // How much a healthy series may vary.
   enum class Spread : uint8_t { kNarrow, kWide, kShifting };
@@ -31,8 +29,6 @@ class LossSpikeDetector {
    public:
     // Returns the earlier level if `value` is a spike.
     std::optional<double> Note(double value, Spread spread);
-
-    void Fields(auto& archive) { archive(values_, excesses_, first_, peak_); }
 
    private:
     bool IsSpike(double value, double level, Spread spread) const;

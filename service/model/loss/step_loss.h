@@ -39,11 +39,6 @@ class StepLoss {
   // Of the rank's own gradients if they are seen, since clipping hides a spike in the others.
   std::optional<double> gradient_norm() const;
 
-  void Fields(auto& archive) {
-    archive(name_, kind_, losses_, sum_, first_, last_, batch_size_, passes_, has_validation_loss_,
-            squares_, local_squares_);
-  }
-
  private:
   // The sightings of the step's first array, which tell how often the model ran.
   struct Passes {
@@ -60,7 +55,6 @@ class StepLoss {
     int64_t like_first = 0;
 
     void Add(std::string_view name, Batch batch);
-    void Fields(auto& archive) { archive(tensor, first, largest, like_first); }
   };
 
   std::string name_;

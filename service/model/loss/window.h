@@ -34,8 +34,6 @@ class Window {
   // Up to `count` of them, oldest first.
   std::span<const double> Last(size_t count) const;
 
-  void Fields(auto& archive) { archive(values_); }
-
  private:
   size_t capacity_;
   std::vector<double> values_;

@@ -5,8 +5,8 @@
 #include <map>
 #include <vector>
 
+#include "service/model/fingerprint.h"
 #include "service/store/clickhouse/orders.h"
-#include "service/store/fingerprint.h"
 #include "service/store/rows.h"
 
 namespace healthpill::store::clickhouse {

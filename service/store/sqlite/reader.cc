@@ -8,7 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "kernels/status_macros.h"
-#include "service/store/fingerprint.h"
+#include "service/model/fingerprint.h"
 #include "service/store/rows.h"
 #include "service/store/sqlite/schema.h"
 
@@ -43,20 +43,6 @@ std::vector<Interval> RangesThatCover(const TensorIds& ids) {
     ranges.back().last = id;
   }
   return ranges;
-}
-
-void AddToDigest(const StoredStep& step, Digest& digest) {
-  if (digest.steps++ == 0) digest.numbers.first = step.number;
-  digest.numbers.last = step.number;
-  digest.records += step.records;
-  if (step.bad_records > 0) {
-    if (digest.bad_records == 0) digest.bad_numbers.first = step.number;
-    digest.bad_numbers.last = step.number;
-    digest.bad_records += step.bad_records;
-    digest.worst_share = std::max(digest.worst_share, static_cast<double>(step.bad_records) /
-                                                          static_cast<double>(step.records));
-  }
-  digest.skipped |= step.skipped.value_or(false);
 }
 
 class SqliteReader final : public Reader {
@@ -106,7 +92,7 @@ class SqliteReader final : public Reader {
         const StoredStep step = ReadStep(row);
         const uint64_t part = (static_cast<uint64_t>(step.number) - steps.first) / part_width;
         if (digests.empty() || digests.back().part != part) digests.push_back({.part = part});
-        AddToDigest(step, digests.back());
+        digests.back().Add(step);
       });
     });
   }

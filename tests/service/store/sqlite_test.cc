@@ -3,7 +3,7 @@
 
 #include <fstream>
 
-#include "service/store/fingerprint.h"
+#include "service/model/fingerprint.h"
 #include "service/store/sqlite/schema.h"
 #include "tests/service/sandbox.h"
 

@@ -1,3 +1,4 @@
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 #include <zlib.h>
 
@@ -8,7 +9,8 @@
 
 #include "proto/healthpill/v1/collector.pb.h"
 #include "service/ingest/files/frames.h"
-#include "service/ingest/files/replayer.h"
+#include "service/ingest/files/importer.h"
+#include "service/ingest/files/reader.h"
 #include "tests/service/sandbox.h"
 
 namespace healthpill::files {
@@ -89,22 +91,21 @@ TEST(FramesTest, RandomDamageCostsOnlyTheFramesThatItTouches) {
   }
 }
 
-// Replays a file that grows by this many frames at a time, each time with a new Replayer.
-std::vector<std::string> FindingsOfReplay(int frames_at_a_time) {
+// Reads a file that grows by this many frames at a time.
+std::vector<std::string> FindingsOfGrowingFile(int frames_at_a_time) {
   constexpr int kFrames = 24;
   const Sandbox sandbox;
   std::filesystem::create_directories(sandbox.logdir());
-  Cursor cursor;
-  std::string memory;
+  const auto tensors = std::make_shared<TensorTable>();
+  const auto cataloger = std::make_shared<Cataloger>(tensors);
+  std::unique_ptr<store::Reader> reader;
   for (int half = 0; half < kFrames; ++half) {
     std::ofstream(sandbox.logdir() / "a.pills", std::ios::app) << Framed(HalfStep(half));
     if ((half + 1) % frames_at_a_time != 0) continue;
-    const auto replayer = Replayer::Open(sandbox.location()).value();
-    EXPECT_EQ(replayer->Replay(Scan(sandbox.logdir()).files.at(0), cursor, memory),
-              absl::OkStatus());
+    const CatalogedFile file{Scan(sandbox.logdir()).files.at(0), cataloger, tensors};
+    reader = MakeReader(std::make_shared<CatalogedFiles>(1, file));
+    EXPECT_EQ(reader->CountRecords(reader->Attempts().value()).value(), half + 1);
   }
-  EXPECT_THAT(sandbox.Records(), testing::SizeIs(kFrames));
-  const auto reader = sandbox.Reader();
   const auto stored = reader->Findings(reader->Attempts().value(), 0).value();
   std::vector<std::string> findings;
   for (const Finding& finding : stored.at(0)) {
@@ -113,11 +114,68 @@ std::vector<std::string> FindingsOfReplay(int frames_at_a_time) {
   return findings;
 }
 
-TEST(ReplayerTest, RulesGoOnWhereTheyStoppedEvenWithinAStep) {
-  const std::vector<std::string> at_once = FindingsOfReplay(24);
+TEST(FilesReaderTest, RulesGoOnWhereTheyStoppedEvenWithinAStep) {
+  const std::vector<std::string> at_once = FindingsOfGrowingFile(24);
   EXPECT_THAT(at_once, testing::ElementsAre(testing::StartsWith("vanished_gradient"),
                                             testing::StartsWith("growth")));
-  EXPECT_EQ(FindingsOfReplay(3), at_once);
+  EXPECT_EQ(FindingsOfGrowingFile(3), at_once);
+}
+
+// All that a reader says of the steps in an interval, as text.
+std::vector<std::string> Described(store::Reader& reader, store::Interval steps, uint64_t width) {
+  const std::vector<store::StoredAttempt> attempts = reader.Attempts().value();
+  std::vector<std::string> lines;
+  for (const store::StoredStep& step :
+       reader.Steps(attempts.at(0), steps).value_or(std::vector<store::StoredStep>())) {
+    lines.push_back(fmt::format("{} {} {} {} {}:", step.number, step.ended, step.records,
+                                step.bad_records, step.pattern));
+    const std::vector<Record> records = reader.Records(attempts[0], step.number).value();
+    for (const Record& each : records) lines.back() += fmt::format(" {}", each.order);
+  }
+  const auto digests = reader.Digests(attempts, steps, width).value();
+  for (const store::Digest& each : digests[0]) {
+    lines.push_back(fmt::format("{} {} {} {} {} {} {}", each.part, each.steps, each.numbers.first,
+                                each.numbers.last, each.records, each.bad_records,
+                                each.bad_numbers.last));
+  }
+  const auto groups = reader.GroupSteps(attempts).value();
+  for (const store::StepGroup& each : groups[0]) {
+    lines.push_back(fmt::format("{} {} {}", each.step.number, each.count, each.last_number));
+  }
+  return lines;
+}
+
+TEST(FilesReaderTest, AgreesWithSqliteOnStepsThatComeInPartsAndOutOfOrder) {
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 10; ++trial) {
+    const Sandbox sandbox;
+    std::filesystem::create_directories(sandbox.logdir());
+    std::string file;
+    for (int order = 0, number = -20; order < 100; ++order) {
+      number += random() % 8 == 0 ? static_cast<int>(random() % 21) - 10 : 1;
+      v1::Batch batch = HalfStep(random() % 8 == 0 ? 2 : 3);
+      v1::Step& step = *batch.mutable_steps(0);
+      step.set_number(number);
+      step.set_first_order(order);
+      if (random() % 10 == 0) {
+        step.mutable_tensors(0)->mutable_pill()->Clear();
+        step.mutable_tensors(0)->mutable_pill()->set_nan(2);
+      }
+      // Noise that fills sections.
+      std::ranges::generate_n(std::back_inserter(*batch.mutable_more_data()), 2000,
+                              [&] { return static_cast<char>(random()); });
+      file += Framed(batch);
+    }
+    std::ofstream(sandbox.logdir() / "a.pills") << file;
+    const std::vector<RankFile> files = Scan(sandbox.logdir()).files;
+    ASSERT_THAT(Import(files, "", sandbox.location(), [](double) {}).value(), testing::IsEmpty());
+    const auto tensors = std::make_shared<TensorTable>();
+    const CatalogedFile cataloged{files.at(0), std::make_shared<Cataloger>(tensors), tensors};
+    const auto reader = MakeReader(std::make_shared<CatalogedFiles>(1, cataloged));
+    for (const store::Interval steps : {store::Interval(), {-5, 33}}) {
+      EXPECT_EQ(Described(*reader, steps, 7), Described(*sandbox.Reader(), steps, 7));
+    }
+  }
 }
 
 }  // namespace

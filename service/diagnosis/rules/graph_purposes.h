@@ -1,0 +1,12 @@
+// What a graph says of its tensors. Only outlines are read inside a trainer, so this is apart.
+#pragma once
+
+#include "service/model/record.h"
+#include "service/rules/purposes.h"
+
+namespace healthpill::diagnosis {
+
+// Takes an outline, or one of TensorFlow's whole graphs.
+void LearnGraph(const Graph& graph, rules::Purposes& purposes);
+
+}  // namespace healthpill::diagnosis

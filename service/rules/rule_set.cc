@@ -1,0 +1,286 @@
+#include "service/rules/rule_set.h"
+
+#include <deque>
+#include <map>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "service/model/loss/divergence.h"
+#include "service/rules/open_findings.h"
+#include "service/rules/table.h"
+#include "service/rules/tensor_filter.h"
+
+namespace healthpill::rules {
+namespace {
+
+// With more steps than this begun and not ended, the oldest is taken to have ended.
+constexpr size_t kMostOpenSteps = 8;
+
+constexpr int64_t kProbedSteps = 16;  // Of a graph whose loss takes logits.
+
+}  // namespace
+
+class RuleSet::State {
+ public:
+  void Add(const Record& record, std::vector<Entry>& found) {
+    if (last_checked_ && record.step <= *last_checked_) return;  // Sent again, or too late.
+    if (!first_step_) {
+      first_step_ = record.step;
+      found.emplace_back(Fact{std::string(Fact::kCheckedFrom), "", record.step});
+    }
+    PendingStep& step = pending_[record.step];
+    ++step.records;
+    filter_.Learn(record);
+    if (IsOfEvaluation(record)) step.totals.AddEvaluation(record);
+    if (!IsOfTraining(record)) return;
+    if (filter_.Admits(record)) {
+      AddSighting(record, step, found);
+    } else {
+      const bool is_inner_gradient = IsGradient(record.role);
+      step.totals.Add(record, is_inner_gradient ? Purpose::kUnknown : purposes_.Of(record.tensor),
+                      is_inner_gradient);
+    }
+  }
+
+  void Add(const Step& step, std::vector<Entry>& found) {
+    if (last_checked_ && step.number <= *last_checked_) return;
+    described_[step.number] = step;
+    if (!step.ended && described_.size() <= kMostOpenSteps) return;
+    last_checked_ = step.ended ? step.number : described_.begin()->first;
+    for (auto each = pending_.begin(); each != pending_.end() && each->first <= last_checked_;
+         each = pending_.erase(each)) {
+      if (described_.contains(each->first)) CheckStep(described_[each->first], each->second, found);
+    }
+    described_.erase(described_.begin(), described_.upper_bound(*last_checked_));
+  }
+
+  void Add(const Graph& graph, std::vector<Entry>& /*found*/) { purposes_.LearnOutline(graph); }
+
+  void Add(const Probe& probe, std::vector<Entry>& found) {
+    purposes_.Learn(probe);
+    ForEachRule(rules_, [&]<class Rule>(Rule& rule) {
+      if constexpr (requires { rule.OnProbe(probe); }) {
+        if (const std::optional<Evidence> evidence = rule.OnProbe(probe)) {
+          found.emplace_back(OpenFindings::Confirmed(Rule::kKind, *evidence,
+                                                     {loss_name_, Role::kActivation, probe.step}));
+        }
+      }
+    });
+  }
+
+  void Add(const auto& /*of_no_concern*/, std::vector<Entry>& /*found*/) {}
+
+  Purposes& purposes() { return purposes_; }
+  bool has_begun() const { return first_step_.has_value(); }
+
+  void Recall(const EarlierSteps& earlier) {
+    std::vector<Entry> discarded;
+    const auto replay = [&](const std::vector<Entry>& entries) {
+      for (const Entry& entry : entries)
+        std::visit([&](const auto& each) { Add(each, discarded); }, entry);
+    };
+    replay(earlier.first);
+    divergence_.ForgetRecentSteps();
+    replay(earlier.latest);
+    if (divergence_.has_diverged()) divergence_.ForgetRecentSteps();
+    open_ = {};
+    for (Tensor& tensor : tensors_) tensor.open = {};
+    first_step_.reset();
+    records_by_graph_.clear();
+    most_records_ = 0;
+  }
+
+  bool is_full() const { return tensors_.size() > kMaxTensors; }
+
+ private:
+  struct Tensor {
+    std::string name;
+    Role role = Role::kOther;
+    size_t id_in_weights = 0;
+    Purpose purpose = Purpose::kUnknown;
+    int64_t version_of_purpose = -1;
+    RulesByScope<Rules>::OfTensor rules;
+    OpenFindings open;
+    std::optional<int64_t> last_step;  // That was checked.
+    int64_t light_steps = 0;           // How many had been checked by then.
+    size_t index = 0;                  // In `seen`, of the step in which it was last seen.
+  };
+
+  struct Seen {
+    size_t tensor;
+    Sighting sighting;
+  };
+
+  struct PendingStep {
+    std::vector<Seen> seen;
+    int64_t records = 0;
+    Totals totals;
+  };
+
+  size_t IdOf(const Record& record) {
+    if (const auto known = ids_.find({record.tensor, record.role}); known != ids_.end()) {
+      return known->second;
+    }
+    tensors_.push_back({record.tensor, record.role, weights_.IdOf(record.tensor, record.role)});
+    return ids_[{tensors_.back().name, record.role}] = tensors_.size() - 1;
+  }
+
+  // TensorFilter admits an activation's gradient that happens to have the shape of a weight.
+  bool IsInnerGradient(const Tensor& tensor) const {
+    return tensor.role == Role::kGradient && purposes_.are_known() &&
+           ids_.contains({tensor.name, Role::kActivation});
+  }
+
+  void AddSighting(const Record& record, PendingStep& step, std::vector<Entry>& found) {
+    const size_t id = IdOf(record);
+    Tensor& tensor = tensors_[id];
+    if (std::exchange(tensor.version_of_purpose, purposes_.version()) != purposes_.version()) {
+      tensor.purpose = purposes_.Of(tensor.name);
+    }
+    const Sighting now{record.step,         record.order,
+                       record.role,         *record.dtype,
+                       IsParameter(record), record.shard.has_value(),
+                       tensor.purpose,      std::get<Pill>(record.summary)};
+    step.totals.Add(record, now.purpose, IsInnerGradient(tensor));
+    if (now.is_parameter && !tensor.last_step) {
+      step.totals.AddParameter(record, purposes_.are_known() && now.purpose != Purpose::kTrained);
+    }
+    if (now.purpose == Purpose::kLogits && checked_steps_ < kProbedSteps && record.shape) {
+      Add(Probe{now.step, Probe::Kind::kLoss, {record}, purposes_.loss_op()}, found);
+    }
+    ForEachRule(tensor.rules, [&]<class Rule>(Rule& rule) {
+      if constexpr (requires { rule.OnRecord(now); }) {
+        Report<Rule>(rule.OnRecord(now), {tensor.name, now.role, now.step, now.order}, tensor.open,
+                     found);
+      }
+    });
+    if (tensor.index >= step.seen.size() || step.seen[tensor.index].tensor != id) {
+      tensor.index = step.seen.size();
+      step.seen.push_back({id, now});
+    } else if (Sighting& kept = step.seen[tensor.index].sighting; IsWorse(now.pill, kept.pill)) {
+      kept = now;
+    }
+  }
+
+  // Training steps are those of the graph that has had the most records.
+  void CheckStep(const Step& step, PendingStep& pending, std::vector<Entry>& found) {
+    const int64_t records = records_by_graph_[step.graph] += pending.records;
+    if (records < most_records_) return;
+    most_records_ = records;
+    Totals& totals = pending.totals;
+    // What a trainer does after its last update, such as an evaluation, is stored as one more step.
+    const bool has_trained = step.skipped || totals.backward_passes > 0 || totals.loss.value();
+    if (has_outcomes_ && !has_trained) return;
+    has_outcomes_ |= step.skipped.has_value();
+    ++checked_steps_;
+    totals.step = step.number;
+    totals.has_outcome = step.skipped.has_value();
+    totals.may_be_skipped = step.skipped.value_or(totals.has_bad_gradient);
+    totals.is_light = step.filtered;
+    weights_.BeginStep(totals.learning_rate);
+    for (const auto& [id, sighting] : pending.seen)
+      weights_.Note(tensors_[id].id_in_weights, sighting);
+    weights_.FindIdle(totals.is_light, totals.may_be_skipped, purposes_);
+    const int64_t earlier_light_steps = light_steps_;
+    light_steps_ += totals.is_light ? 1 : 0;
+    for (auto& [id, sighting] : pending.seen) {
+      Tensor& tensor = tensors_[id];
+      const std::optional<int64_t> last_step = std::exchange(tensor.last_step, step.number);
+      // Steps that run at once may each have listed a tensor twice.
+      if (last_step == step.number) continue;
+      if (last_step && (tensor.role == Role::kActivation || IsInnerGradient(tensor))) {
+        sighting.unread_steps = earlier_light_steps - tensor.light_steps;
+      }
+      tensor.light_steps = light_steps_;
+      sighting.iteration = step.iteration;
+      sighting.may_be_skipped = totals.may_be_skipped;
+      sighting.is_idle = weights_.IsIdle(tensor.id_in_weights);
+      CheckTensor(tensor, sighting, found);
+    }
+    CheckTotals(totals, found);
+  }
+
+  void CheckTensor(Tensor& tensor, const Sighting& now, std::vector<Entry>& found) {
+    const OpenFindings::Place place{tensor.name, now.role, now.step, now.order, now.unread_steps};
+    ForEachRule(tensor.rules, [&]<class Rule>(Rule& rule) {
+      if constexpr (requires { rule.OnStep(now); })
+        Report<Rule>(rule.OnStep(now), place, tensor.open, found);
+    });
+    if (!now.is_parameter) return;
+    const Weight weight = weights_.Describe(tensor.id_in_weights, now, purposes_);
+    ForEachRule(tensor.rules, [&]<class Rule>(Rule& rule) {
+      if constexpr (requires { rule.OnWeight(weight); }) {
+        Report<Rule>(rule.OnWeight(weight), place, tensor.open, found);
+      }
+    });
+  }
+
+  void CheckTotals(const Totals& totals, std::vector<Entry>& found) {
+    if (totals.loss.value()) loss_name_ = totals.loss.name();
+    ForEachRule(rules_, [&]<class Rule>(Rule& rule) {
+      if constexpr (requires { rule.OnTotals(totals); }) {
+        Report<Rule>(rule.OnTotals(totals), {loss_name_, Role::kActivation, totals.step}, open_,
+                     found);
+      }
+    });
+    if (const auto divergence = divergence_.Note(totals.step, totals.loss)) {
+      found.emplace_back(ToFinding(*divergence, loss_name_));
+      found.emplace_back(RecoveryFact(*divergence));
+    }
+    std::optional<Evidence> explosion;
+    if (const std::optional<Divergence> so_far = divergence_.explosion()) {
+      explosion = {so_far->first_step, ToFinding(*so_far, "").evidence,
+                   Evidence::Strength::kProvisional};
+    }
+    open_.Update(Divergence::kKind, explosion, {loss_name_, Role::kActivation, totals.step}, found);
+  }
+
+  template <class Rule>
+  static void Report(const std::optional<Evidence>& evidence, const OpenFindings::Place& place,
+                     OpenFindings& open, std::vector<Entry>& found) {
+    if constexpr (FindsEvents<Rule>) {
+      if (!evidence) return;
+      Finding event = OpenFindings::Confirmed(Rule::kKind, *evidence, place);
+      event.last_step = place.step;
+      found.emplace_back(std::move(event));
+    } else if (evidence || !open.empty()) {
+      open.Update(Rule::kKind, evidence, place, found);
+    }
+  }
+
+  TensorFilter filter_;
+  Purposes purposes_;
+  Weights weights_;
+  std::deque<Tensor> tensors_;
+  absl::flat_hash_map<std::pair<std::string_view, Role>, size_t> ids_;  // Indices of those.
+
+  RulesByScope<Rules>::OfRank rules_;
+  DivergenceDetector divergence_;
+  OpenFindings open_;
+  std::string loss_name_ = "loss";
+
+  // A batch brings the records of many steps before it describes any of them.
+  std::map<int64_t, PendingStep> pending_;
+  std::map<int64_t, Step> described_;
+  std::optional<int64_t> last_checked_;
+  std::optional<int64_t> first_step_;
+  int64_t checked_steps_ = 0;
+  int64_t light_steps_ = 0;    // Among those.
+  bool has_outcomes_ = false;  // Whether the trainer says of its steps if they were applied.
+  std::map<std::optional<int64_t>, int64_t> records_by_graph_;
+  int64_t most_records_ = 0;
+};
+
+RuleSet::RuleSet() : state_(std::make_unique<State>()) {}
+RuleSet::~RuleSet() = default;
+
+void RuleSet::Add(const Entry& entry, std::vector<Entry>& found) {
+  std::visit([&](const auto& each) { state_->Add(each, found); }, entry);
+}
+
+void RuleSet::Recall(const EarlierSteps& earlier) { state_->Recall(earlier); }
+Purposes& RuleSet::purposes() { return state_->purposes(); }
+bool RuleSet::has_begun() const { return state_->has_begun(); }
+bool RuleSet::is_full() const { return state_->is_full(); }
+
+}  // namespace healthpill::rules
