@@ -1,8 +1,9 @@
 #include "service/access/sockets.h"
 
 #include <fcntl.h>
+#include <linux/tcp.h>  // The C library's tcp_info lacks the counts of bytes.
+#include <netdb.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -15,6 +16,8 @@
 namespace healthpill::access {
 namespace {
 
+constexpr uint8_t kListening = 10;  // As a tcpi_state.
+
 // The port is at the same place in both families of address.
 bool IsAtPort(int socket, int port) {
   sockaddr_in6 address{};
@@ -22,6 +25,16 @@ bool IsAtPort(int socket, int port) {
   return getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size) == 0 &&
          (address.sin6_family == AF_INET || address.sin6_family == AF_INET6) &&
          ntohs(address.sin6_port) == port;
+}
+
+Peer PeerOf(int socket) {
+  sockaddr_in6 address{};
+  socklen_t size = sizeof address;
+  auto* any = reinterpret_cast<sockaddr*>(&address);
+  std::array<char, NI_MAXHOST> host{};
+  if (getpeername(socket, any, &size) == 0)
+    getnameinfo(any, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+  return {host.data(), ntohs(address.sin6_port)};
 }
 
 void ForEachSocketAt(int port, absl::FunctionRef<void(int, const tcp_info&)> visit) {
@@ -63,7 +76,14 @@ void ProbeIdleConnections(int port) {
 
 void ShutDownUnanswered(int port, std::chrono::milliseconds age) {
   ForEachSocketAt(port, [&](int socket, const tcp_info& info) {
-    if (info.tcpi_state != TCP_LISTEN && info.tcpi_last_data_sent >= age.count())
+    if (info.tcpi_state != kListening && info.tcpi_last_data_sent >= age.count())
+      shutdown(socket, SHUT_RDWR);
+  });
+}
+
+void ShutDownOverfed(int port, uint64_t bytes, const std::set<Peer>& exempt) {
+  ForEachSocketAt(port, [&](int socket, const tcp_info& info) {
+    if (info.tcpi_bytes_received > bytes && !exempt.contains(PeerOf(socket)))
       shutdown(socket, SHUT_RDWR);
   });
 }

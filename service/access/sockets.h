@@ -2,6 +2,10 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
+#include <set>
+#include <string>
+#include <utility>
 
 namespace healthpill::access {
 
@@ -11,5 +15,11 @@ void ProbeIdleConnections(int port);
 
 // Shuts down the connections to this port to which nothing has been sent for so long.
 void ShutDownUnanswered(int port, std::chrono::milliseconds age);
+
+// A numeric address, and a port.
+using Peer = std::pair<std::string, int>;
+
+// Shuts down the connections to this port that have received more bytes, unless they are exempt.
+void ShutDownOverfed(int port, uint64_t bytes, const std::set<Peer>& exempt);
 
 }  // namespace healthpill::access

@@ -8,6 +8,7 @@
 
 #include "kernels/status_macros.h"
 #include "service/access/sockets.h"
+#include "service/http/header_limit.h"
 #include "service/http/router.h"
 #include "service/model/limits.h"
 
@@ -24,14 +25,15 @@ using Enqueued = decltype(std::declval<httplib::TaskQueue>().enqueue({}));
 // With the library's pool, eight idle connections would keep everyone else waiting.
 class ThreadForEach final : public httplib::TaskQueue {
  public:
-  explicit ThreadForEach(int port) : port_(port) {}
+  ThreadForEach(int port, HeaderLimit& header_limit) : port_(port), header_limit_(header_limit) {}
 
   Enqueued enqueue(std::function<void()> connection) override {
     while (IsFull()) {
       access::ShutDownUnanswered(port_, kPatienceWhenFull);
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
     }
-    running_.push_back(std::async(std::launch::async, std::move(connection)));
+    running_.push_back(
+        std::async(std::launch::async, &HeaderLimit::Run, &header_limit_, std::move(connection)));
     return static_cast<Enqueued>(true);  // NOLINT(readability-avoid-return-with-void-value)
   }
 
@@ -48,6 +50,7 @@ class ThreadForEach final : public httplib::TaskQueue {
   }
 
   const int port_;
+  HeaderLimit& header_limit_;
   std::list<std::future<void>> running_;
 };
 
@@ -97,7 +100,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options, Ro
         fmt::format("cannot listen on port {} of {}", options.port, options.host));
   }
   listen(*listener, SOMAXCONN);  // The library lets only five connections wait.
-  server->new_task_queue = [bound] { return new ThreadForEach(bound); };
+  const auto header_limit = std::make_shared<HeaderLimit>(*listener, bound);
+  server->new_task_queue = [=] { return new ThreadForEach(bound, *header_limit); };
 
   const auto router = std::make_shared<const Router>(options, bound, std::move(routes));
   const auto with_body = [router](const httplib::Request& request, httplib::Response& response,
@@ -107,7 +111,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options, Ro
   server->Post(".*", with_body).Put(".*", with_body).Patch(".*", with_body).Delete(".*", with_body);
   // Before the library reads a body for any other method, which it would do without limit.
   server->set_pre_routing_handler(
-      [router](const httplib::Request& request, httplib::Response& response) {
+      [router, header_limit](const httplib::Request& request, httplib::Response& response) {
+        header_limit->NoteHeadersRead({request.remote_addr, request.remote_port});
         for (const char* method : {"POST", "PUT", "PATCH", "DELETE"}) {
           if (request.method == method) return httplib::Server::HandlerResponse::Unhandled;
         }

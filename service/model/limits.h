@@ -29,7 +29,8 @@ inline constexpr int kMaxStreams = 4096;            // Open at once, of each pro
 inline constexpr size_t kMaxTensorsInFlight = 1024;  // Begun and not ended, on one stream.
 inline constexpr size_t kMaxTensors = 1'000'000;     // Distinct ones, of one trainer.
 inline constexpr size_t kMaxBatchParts = 1'000'000;  // Within one native batch.
-inline constexpr int kMaxRefusalsListed = 100;      // In an acknowledgement, which must stay small.
+inline constexpr int kMaxRefusalsListed = 100;  // In an acknowledgement, which must stay small.
+inline constexpr size_t kMaxHeaderBytes = 1 << 20;
 inline constexpr size_t kMaxBodyBytes = 16 << 20;   // A form may name every node of a large graph.
 inline constexpr size_t kMaxHttpConnections = 512;  // Answered at once. Others wait.
 

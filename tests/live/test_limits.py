@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import resource
+import socket
 from contextlib import closing
 from pathlib import Path
 
@@ -229,6 +230,15 @@ def test_a_native_batch_that_cannot_be_parsed_ends_its_stream(capped):
     server = capped(128)
     for batch in (b"\x12\x7f", b"\x12\x7f" * MIB):
         assert_ends_with("INVALID_ARGUMENT", "well-formed Batch", server, LOG, [batch])
+
+
+def test_endless_http_headers_end_their_connection(capped):
+    server = capped(128)
+    address = server.url.removeprefix("http://").split(":")
+    for flood in (b"a: b\r\n" * 20 * MIB, b"a" * 200 * MIB):
+        with socket.create_connection(address) as client, pytest.raises(ConnectionError):
+            client.sendall(b"GET / HTTP/1.1\r\n" + flood)
+    assert wire.http(server, "/api/debugger/clear", b"{}")[0] == 200
 
 
 def test_http_bodies_and_expressions(capped):
