@@ -35,6 +35,21 @@ std::string HostOf(const std::string& peer) {
   return host == "127.0.0.1" || host == "::1" ? "localhost" : host;
 }
 
+// A reader that keeps up with small messages is woken for each, and answers each with a window
+// update, which together cost more than the pill. So when it has caught up, it lets some gather.
+constexpr size_t kSmallMessageBytes = 16 << 10;
+constexpr auto kGathering = std::chrono::microseconds(200);
+thread_local bool expects_small_messages = false;
+
+bool AwaitEvent(grpc::ServerCompletionQueue& queue, void** tag, bool* ok) {
+  if (std::exchange(expects_small_messages, false)) {
+    const auto status = queue.AsyncNext(tag, ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
+    if (status != grpc::CompletionQueue::TIMEOUT) return status == grpc::CompletionQueue::GOT_EVENT;
+    std::this_thread::sleep_for(kGathering);
+  }
+  return queue.Next(tag, ok);
+}
+
 }  // namespace
 
 struct Listener::Port {
@@ -139,6 +154,7 @@ class Listener::Call {
       return;
     }
     const std::optional<std::string> reply = stream_->Receive(Message());
+    expects_small_messages = !reply && message_.Length() <= kSmallMessageBytes;
     ReleaseMessage();
     if (stream_->is_paused()) {
       operation_ = Operation::kPause;
@@ -234,7 +250,7 @@ void Listener::ServeLastPort() {
     Call::Await(port, *queue);
     port.threads.emplace_back([&queue = *queue] {
       void* tag = nullptr;
-      for (bool ok = false; queue.Next(&tag, &ok);) {
+      for (bool ok = false; AwaitEvent(queue, &tag, &ok);) {
         // A copy, since the call may delete itself.
         Call::Tag (*static_cast<Call::Tag*>(tag))(ok);
       }
