@@ -17,6 +17,7 @@
 #include "python/extension/module.h"
 #include "python/extension/promises.h"
 #include "python/extension/text.h"
+#include "service/recorder/wire.h"
 
 namespace healthpill::python {
 namespace {
@@ -43,14 +44,15 @@ std::shared_ptr<Recorder> MakeRecorder(const nb::str& run, const nb::str& fallba
                                        int64_t every, int64_t send_every, const nb::str& include,
                                        const nb::str& host, const nb::str& process,
                                        const nb::bytes& file, int64_t first_step,
-                                       bool allows_light_steps, bool reports_bad_steps,
-                                       bool is_disabled) {
+                                       bool allows_light_steps, bool allows_summaries,
+                                       bool reports_bad_steps, bool is_disabled) {
   return std::make_shared<Recorder>(
       Recorder::Options{{Utf8(run), Utf8(fallback_run), rank, ranks, Utf8(id), every, send_every,
                          Utf8(include), Utf8(host), Utf8(process)},
                         std::string(file.c_str(), file.size()),
                         first_step,
                         allows_light_steps,
+                        allows_summaries,
                         reports_bad_steps,
                         is_disabled});
 }
@@ -82,6 +84,22 @@ void DescribeNode(Recorder& self, const nb::str& name, const nb::str& op,
                   const nb::str& file, int64_t line, bool is_trained) {
   self.Describe(
       {Utf8(name), Utf8(op), AllUtf8(inputs), AllUtf8(through), Utf8(file), line, is_trained});
+}
+
+void NoteFailure(Recorder& self, int64_t step, const nb::str& tensor, Role role, bool is_divergence,
+                 const nb::str& why, std::optional<std::tuple<nb::str, int64_t, nb::str>> source) {
+  ToldFailure failure{
+      {.step = step, .tensor = Utf8(tensor), .role = role}, is_divergence, Utf8(why)};
+  if (source) {
+    const auto& [file, line, text] = *source;
+    failure.source = {Utf8(file), line, Utf8(text)};
+  }
+  self.NoteFailure(std::move(failure));
+}
+
+void Recall(Recorder& self, const nb::bytes& earlier_steps) {
+  const absl::Status status = self.Recall({earlier_steps.c_str(), earlier_steps.size()});
+  if (!status.ok()) throw nb::value_error(std::string(status.message()).c_str());
 }
 
 // Waits in short turns. Between those, promises are kept and Ctrl-C is heard.
@@ -116,6 +134,9 @@ void DefineInput(nb::class_<Recorder>& type) {
       .def("note_blind_spot",
            [](Recorder& self, const nb::str& sentence) { self.NoteBlindSpot(Utf8(sentence)); })
       .def("note_card", [](Recorder& self, const nb::str& card) { self.NoteCard(Utf8(card)); })
+      .def("note_failure", NoteFailure, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none())
+      .def("recall", Recall)
       .def("note_saved_inputs", &Recorder::NoteSavedInputs);
 }
 
@@ -123,6 +144,7 @@ void DefineOutput(nb::class_<Recorder>& type) {
   type.def_prop_ro("dropped_rows", &Recorder::dropped_rows)
       .def_prop_ro("oldest_step_of_interest", &Recorder::oldest_step_of_interest)
       .def_prop_ro("is_sealed", &Recorder::is_sealed)
+      .def_prop_ro("has_had_rows", &Recorder::has_had_rows)
       .def_prop_ro("link", &Recorder::link)
       .def_prop_ro("excerpt", &Recorder::excerpt)
       .def("count_alarms", &Recorder::CountAlarms)
@@ -145,11 +167,18 @@ void DefineOutput(nb::class_<Recorder>& type) {
 void DefineLink(nb::module_& module) {
   nb::class_<Link>(module, "Link")
       .def_prop_ro("introduction", [](const Link& self) { return ToBytes(self.introduction()); })
+      .def("resumption",
+           [](const Link& self, int64_t step) {
+             return ToBytes(recorder::EncodeResumption(self.introduction(), step));
+           })
       .def_prop_ro("nodes", [](Link& self) { return self.outline().nodes.size(); })
       .def("note_connected", &Link::NoteConnected)
       .def("await_batch",
            [](Link& self) {
-             const std::optional<std::string> batch = WithoutGil([&] { return self.AwaitBatch(); });
+             const std::optional<std::string> batch = WithoutGil([&] {
+               const std::optional<recorder::Shipment> shipment = self.AwaitShipment();
+               return shipment ? std::optional(shipment->Encode()) : std::nullopt;
+             });
              return batch ? std::optional(ToBytes(*batch)) : std::nullopt;
            })
       .def("acknowledge", &Link::Acknowledge, Waits())
@@ -167,7 +196,9 @@ void DefineExcerpt(nb::module_& module, nb::class_<Recorder>& type) {
       .def("note_divergence", &Excerpt::NoteDivergence)
       .def("note_failure", &Excerpt::NoteFailure);
   type.def("excerpt_file", [](Recorder& self, bool is_closed) {
-    const auto file = [&] { return self.excerpt().File(self.link().outline(), is_closed); };
+    const auto file = [&] {
+      return self.excerpt().File(self.link().outline(), self.link().findings(), is_closed);
+    };
     return ToBytes(WithoutGil(file));
   });
 }
@@ -176,14 +207,21 @@ void DefineExcerpt(nb::module_& module, nb::class_<Recorder>& type) {
 
 void DefineRecorder(nb::module_& module) {
   using nb::literals::operator""_a;
+  nb::class_<recorder::Warning>(module, "Warning")
+      .def_ro("kind", &recorder::Warning::kind)
+      .def_ro("key", &recorder::Warning::key)
+      .def_ro("text", &recorder::Warning::text);
+  module.def("warning_key", recorder::WarningKey);
   nb::class_<Mail>(module, "Mail")
+      .def_prop_ro(
+          "warnings", [](const Mail& mail) { return mail.warnings; }, nb::rv_policy::move)
       .def_ro("trouble", &Mail::trouble)
       .def_ro("bad_steps", &Mail::bad_steps)
       .def_ro("is_diagnosis_due", &Mail::is_diagnosis_due);
   nb::class_<Recorder> type(module, "Recorder");
   type.def(nb::new_(&MakeRecorder), "run"_a, "fallback_run"_a, "rank"_a, "ranks"_a, "id"_a,
            "every"_a, "send_every"_a, "include"_a, "host"_a, "process"_a, "file"_a, "first_step"_a,
-           "allows_light_steps"_a, "reports_bad_steps"_a, "is_disabled"_a);
+           "allows_light_steps"_a, "allows_summaries"_a, "reports_bad_steps"_a, "is_disabled"_a);
   DefineInput(type);
   DefineOutput(type);
   DefineLink(module);

@@ -55,7 +55,15 @@ class Client:
         logdir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._settings = _settings.resolve(
-            address, run, rank, every, send_every, include, logdir, "report", detail="full"
+            address,
+            run,
+            rank=rank,
+            every=every,
+            send_every=send_every,
+            include=include,
+            logdir=logdir,
+            on_failure="report",
+            detail="full",
         )
         self._recorder = Recorder(self._settings)
         self._lock = threading.Lock()  # Keeps one call's tensors in one step.

@@ -133,7 +133,15 @@ def is_named_like_loss(name: str, /) -> bool: ...
 
 # The headers of the same names in service/recorder/ explain the next four.
 
+def warning_key(kind: str, is_event: bool, step: int, /) -> str: ...
+
+class Warning:
+    kind: str
+    key: str
+    text: str
+
 class Mail:
+    warnings: list[Warning]
     trouble: str
     bad_steps: list[int]
     is_diagnosis_due: bool
@@ -141,6 +149,7 @@ class Mail:
 class Link:
     introduction: bytes
     nodes: int  # How many nodes and source files have been described.
+    def resumption(self, step: int, /) -> bytes: ...
     def note_connected(self) -> None: ...
     def await_batch(self) -> bytes | None: ...
     def acknowledge(self) -> None: ...
@@ -158,6 +167,7 @@ class Recorder:
     is_watching: bool  # This alone may be set.
     is_light: bool
     is_sealed: bool
+    has_had_rows: bool
     dropped_rows: int
     oldest_step_of_interest: int
     link: Link
@@ -177,6 +187,7 @@ class Recorder:
         file: bytes,
         first_step: int,
         allows_light_steps: bool,
+        allows_summaries: bool,
         reports_bad_steps: bool,
         is_disabled: bool,
     ) -> None: ...
@@ -207,6 +218,17 @@ class Recorder:
     def note_blind_spot(self, sentence: str, /) -> None: ...
     def note_card(self, card: str, /) -> None: ...
     def note_saved_inputs(self, step: int, path: str, /) -> None: ...
+    def note_failure(
+        self,
+        step: int,
+        tensor: str,
+        role: Role,
+        is_divergence: bool,
+        why: str,
+        source: tuple[str, int, str] | None,
+        /,
+    ) -> None: ...
+    def recall(self, earlier_steps: bytes, /) -> None: ...
     def count_alarms(self) -> int: ...
     def catch_up(self) -> None: ...
     def await_alarms(self) -> None: ...

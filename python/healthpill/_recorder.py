@@ -5,6 +5,7 @@ reading any framework's tensor, source text, gRPC, the log, and acting on a fail
 """
 
 import contextlib
+import functools
 import logging
 import operator
 import os
@@ -18,6 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from healthpill import _lifetime, _native
+from healthpill._failure import disk, program
+from healthpill._failure.alerts import Alerts
 from healthpill._failure.inputs import Inputs
 from healthpill._failure.judge import Judge
 from healthpill._lifetime import FLUSH_SECONDS
@@ -33,8 +36,11 @@ _LEAST_CLOSING_SECONDS = 0.1
 _PROMISE_SECONDS = 0.1  # Between looks at the pills that a framework's own ops are computing.
 
 
-def open_native(settings: Settings, step: int = 0) -> tuple[_native.Recorder, Path | None]:
-    """A native recorder, and the file that it writes unless its pills are for a server."""
+def open_native(
+    settings: Settings, step: int = 0, has_blocks: bool = False
+) -> tuple[_native.Recorder, Path | None]:
+    """A native recorder, and the file that it writes unless its pills are for a server. Only a
+    client that knows a model's blocks can have light steps."""
     identity = settings.watch_id + uuid.uuid4().hex[:20]
     file = settings.logdir and settings.folder / f"rank{settings.rank}-{identity}.pills"
     native = _native.Recorder(
@@ -50,7 +56,8 @@ def open_native(settings: Settings, step: int = 0) -> tuple[_native.Recorder, Pa
         process=settings.process,
         file=os.fsencode(file or ""),
         first_step=_checked(step),
-        allows_light_steps=settings.detail == "auto",
+        allows_light_steps=has_blocks and settings.detail == "auto",
+        allows_summaries=settings.detail == "auto",
         reports_bad_steps=file is not None,
         is_disabled=settings.disabled,
     )
@@ -60,7 +67,7 @@ def open_native(settings: Settings, step: int = 0) -> tuple[_native.Recorder, Pa
 class Recorder:
     """Thread-safe. Nothing here raises for a tensor."""
 
-    def __init__(self, settings: Settings, step: int = 0) -> None:
+    def __init__(self, settings: Settings, step: int = 0, has_blocks: bool = False) -> None:
         self._settings = settings
         self._warned: set[str] = set()
         self._statements: dict[str, Statements] = {}  # By file.
@@ -79,21 +86,28 @@ class Recorder:
             from healthpill._server import Server  # gRPC takes a while to import.
 
             self._server = Server(settings)
-        self.native, file = open_native(settings, step)
+        self.native, file = open_native(settings, step, has_blocks)
         self.watches = self.native.watches
         self.end_step = self.native.end_step
         self.probe = self.native.probe
         self.count_alarms = self.native.count_alarms
         self.judge = Judge(settings, self.native, is_active=not settings.disabled)
+        self._alerts = Alerts(settings, self.native, self.judge)
+        self._file = file
+        self._may_resume = not settings.disabled
         self._destination = (
             f"the file {str(file)!r}" if file else f"the server at {settings.address}"
         )
         self._mail_thread = threading.Thread(target=self._read_mail, name="healthpill", daemon=True)
         if not settings.disabled:
+            self.judge.prepare()
             self._mail_thread.start()
             if self._server:
                 self._server.start(self.native.link)
+            self._alerts.start()
             _lifetime.enrol(self)
+            if step > 0:
+                self._resume(step)
 
     @property
     def step(self) -> int:
@@ -131,7 +145,10 @@ class Recorder:
 
     def begin_step(self, step: int) -> None:
         """Ends the open step first, if it is another."""
-        self.native.begin_step(_checked(step))
+        step = _checked(step)
+        if self._may_resume and step > 0:
+            self._resume(step)
+        self.native.begin_step(step)
         self.judge.inputs.drop_judged()
 
     def read(self, name: str, tensor: object) -> Reading | str:
@@ -233,13 +250,28 @@ class Recorder:
                 self._server.stop()
         if self._mail_thread.is_alive():  # It may have a last warning to log.
             self._mail_thread.join(1)
+        self._alerts.finish()
 
     def disown(self) -> None:
         """In a forked child, which has neither the threads nor whoever held a lock."""
         self.native.disown()
         self._server = self.at_exit = None
+        self._may_resume = False
         self.judge = Judge(self._settings, self.native, is_active=False)
         self.is_disowned = True
+
+    def _resume(self, step: int) -> None:
+        """Shows the rules the steps before this one. It waits a few seconds at most, once."""
+        self._may_resume = False
+        if self.native.has_had_rows:
+            return
+        self._alerts.first_step = step
+        with contextlib.suppress(Exception):  # The rules then start from nothing.
+            if self._server:
+                self.native.recall(self._server.recall(self.native.link.resumption(step)))
+            else:
+                recall = functools.partial(program.recall, self._settings, self._file, step)
+                self.native.recall(disk.in_time(recall))
 
     def _send_if_bad(self) -> None:
         if self._has_turned_bad and not self._is_gathering:
@@ -247,10 +279,10 @@ class Recorder:
             self.await_alarms()
 
     def _read_mail(self) -> None:
-        self.judge.prepare()
         while (mail := self.native.await_mail(_PROMISE_SECONDS)) is not None:
             _native.keep_promises()
             self.judge.read(mail)
+            self._alerts.take(mail.warnings)
             if mail.trouble:
                 _log.warning(
                     "healthpill: %s %s. Training goes on. Steps wait for it, and those that have "

@@ -23,7 +23,9 @@ if not _is_users_choice:
     del os.environ[_FORK_SUPPORT]
 _STARTED_IN = None if os.environ.get(_FORK_SUPPORT, "0").lower() in ("1", "true") else os.getpid()
 
-_METHOD = "/healthpill.v1.Collector/Log"
+_LOG = "/healthpill.v1.Collector/Log"
+_RECALL = "/healthpill.v1.Collector/Recall"
+_RECALL_SECONDS = 3
 _RETRY_PAUSE = 0.25
 _TLS_RETRY_PAUSE = 2.0  # Each try parses all the authorities.
 _HANDSHAKE_SECONDS = 20
@@ -32,6 +34,7 @@ _SYSTEM_CA_FILES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca
 _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # A cluster's proxy is for the internet.
     ("grpc.keepalive_time_ms", 30_000),  # A server's machine may vanish without a word.
+    ("grpc.max_receive_message_length", 64 << 20),  # For a resumed trainer's earlier steps.
     ("grpc.use_local_subchannel_pool", 1),  # Or else a new channel inherits the old one's backoff.
 )
 
@@ -50,6 +53,7 @@ class Server:
                 "parent had started gRPC; give a logdir, or start the process with 'spawn'"
             )
         self._settings = settings
+        self._metadata = [("authorization", f"Bearer {settings.token}")] if settings.token else []
         self._call: Any = None
 
     def start(self, link: Link) -> None:
@@ -64,6 +68,11 @@ class Server:
             self._call.cancel()
         self._thread.join(0.2)
 
+    def recall(self, resumption: bytes) -> bytes:
+        with _open_channel(self._settings, _RECALL_SECONDS) as channel:
+            call = channel.unary_unary(_RECALL)
+            return bytes(call(resumption, timeout=_RECALL_SECONDS, metadata=self._metadata))
+
     def _keep_sending(self, link: Link) -> None:
         has_tls = self._settings.address.startswith(TLS_SCHEME)
         pause = _TLS_RETRY_PAUSE if has_tls else _RETRY_PAUSE
@@ -77,12 +86,10 @@ class Server:
     def _stream(self, link: Link) -> None:
         """Returns when the link is stopped."""
         requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        token = self._settings.token
-        metadata = [("authorization", f"Bearer {token}")] if token else []
         with _open_channel(self._settings) as channel:
             try:
-                log = channel.stream_stream(_METHOD)
-                self._call = log(iter(requests.get, None), metadata=metadata)
+                log = channel.stream_stream(_LOG)
+                self._call = log(iter(requests.get, None), metadata=self._metadata)
                 requests.put(link.introduction)
                 next(self._call)
                 link.note_connected()
@@ -94,11 +101,11 @@ class Server:
                 requests.put(None)
 
 
-def _open_channel(settings: Settings) -> Any:
+def _open_channel(settings: Settings, seconds: float = _HANDSHAKE_SECONDS) -> Any:
     target = settings.address.removeprefix(TLS_SCHEME)
     if target == settings.address:
         return grpc.insecure_channel(target, _CHANNEL_OPTIONS)
-    authorities = _checked_authorities(target, settings.ca_file or _system_ca_file())
+    authorities = _checked_authorities(target, settings.ca_file or _system_ca_file(), seconds)
     return grpc.secure_channel(target, grpc.ssl_channel_credentials(authorities), _CHANNEL_OPTIONS)
 
 
@@ -112,7 +119,7 @@ def _system_ca_file() -> str:
     )
 
 
-def _checked_authorities(target: str, file: str) -> bytes:
+def _checked_authorities(target: str, file: str, seconds: float) -> bytes:
     """Tries a handshake, since gRPC would print a line of its own for each one that fails."""
     host, _, port = target.rpartition(":")
     host = host.strip("[]")
@@ -128,7 +135,7 @@ def _checked_authorities(target: str, file: str) -> bytes:
             f"cannot be checked by {file!r} ({why}); set HEALTHPILL_CA_FILE"
         ) from None
     try:
-        with socket.create_connection((host, int(port)), _HANDSHAKE_SECONDS) as connection:
+        with socket.create_connection((host, int(port)), seconds) as connection:
             context.wrap_socket(connection, server_hostname=host).close()
     except ssl.SSLCertVerificationError as error:
         raise TransportError(

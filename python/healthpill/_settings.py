@@ -1,9 +1,11 @@
 """Who this trainer is and where its pills go, from arguments and the environment."""
 
 import json
+import logging
 import operator
 import os
 import re
+import socket
 import urllib.parse
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,10 +15,14 @@ from typing import Any
 from healthpill import _job
 from healthpill._job import checksum, variable
 
+_log = logging.getLogger("healthpill")
+
 DEFAULT_PORT = 6064
 DEFAULT_TLS_PORT = 6062
+DEFAULT_LOGDIR = "healthpill-logs"
 TLS_SCHEME = "grpcs://"
 _SAVE_BYTES = 64 << 20
+_CONNECTING_SECONDS = 1
 _LONGEST_FOLDER_NAME = 48  # Characters, of up to four bytes each.
 
 OnFailure = str | Callable[[dict[str, Any]], object]
@@ -38,7 +44,7 @@ class Settings:
     include: re.Pattern[str] | None
     on_failure: OnFailure
     watch_id: str  # Of the `healthpill watch` that started this process.
-    detail: str  # "auto" allows light steps, and "full" reads every tensor in every watched step.
+    detail: str  # "auto" allows light steps and summaries, and "full" keeps all of a watched step.
     save_bytes: int  # The most of a failing step's tensors that are saved.
     process: str  # Shared by the models of one process, which are judged together.
 
@@ -53,6 +59,7 @@ class Settings:
 def resolve(
     address: str | None = None,
     run: str | None = None,
+    *,
     rank: int | None = None,
     every: int = 1,
     send_every: int = 1,
@@ -72,15 +79,21 @@ def resolve(
     if address and logdir:
         raise ValueError("pills go to a server or to files, so give address= or logdir=, not both")
     folder = "" if address else os.fspath(logdir or "").strip() or variable("HEALTHPILL_LOGDIR")
+    address = address or variable("HEALTHPILL_ADDRESS")
+    if is_of_model and not (disabled or folder or address or _is_default_server_listening()):
+        folder = DEFAULT_LOGDIR
+        _log.warning(
+            "healthpill: no server is listening on port %d, so pills go to %s",
+            DEFAULT_PORT,
+            os.path.abspath(folder),
+        )
     has_server = not disabled and not folder
     named = ("" if run is None else str(run)).strip() or variable("HEALTHPILL_RUN")
     limit = (variable("HEALTHPILL_SAVE_BYTES") or _SAVE_BYTES) if save_bytes is None else save_bytes
     process = _job.process() if is_of_model else ""
     fallback_run = _job.name() or (process and _job.name_of_process(process))
     return Settings(
-        address=_clean_address(str(address or variable("HEALTHPILL_ADDRESS")))
-        if has_server
-        else "",
+        address=_clean_address(str(address)) if has_server else "",
         logdir=Path(os.path.abspath(os.path.expanduser(folder))) if folder else None,
         run=(named or fallback_run or _job.unique_name()) if folder else named,
         fallback_run=fallback_run,
@@ -103,6 +116,14 @@ def resolve(
 def options_of_watch() -> dict[str, Any]:
     """Those of the `healthpill watch` that started this process, as a client's arguments."""
     return dict(json.loads(variable("HEALTHPILL_WATCH_OPTIONS") or "{}"))
+
+
+def _is_default_server_listening() -> bool:
+    try:
+        socket.create_connection(("localhost", DEFAULT_PORT), _CONNECTING_SECONDS).close()
+    except OSError:
+        return False
+    return True
 
 
 def _token() -> str:

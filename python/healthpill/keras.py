@@ -34,6 +34,7 @@ class Callback(keras.callbacks.Callback):
         logdir: A folder to write to in place of a server, by default $HEALTHPILL_LOGDIR.
         on_failure: "report" logs the diagnosis. "raise" also ends `fit` with a TrainingFailure,
             after the batch. A function also gets the diagnosis.
+        detail: With "auto", a file keeps most steps of a long run as summaries. "full" keeps all.
     """
 
     def __init__(
@@ -48,18 +49,19 @@ class Callback(keras.callbacks.Callback):
         include: str | re.Pattern[str] | None = None,
         logdir: str | os.PathLike[str] | None = None,
         on_failure: _settings.OnFailure | None = None,
+        detail: str = "auto",
     ) -> None:
         super().__init__()
         self._settings = _settings.resolve(
             address,
             run,
-            rank,
-            every,
-            send_every,
-            include,
-            logdir,
-            on_failure,
-            "full",
+            rank=rank,
+            every=every,
+            send_every=send_every,
+            include=include,
+            logdir=logdir,
+            on_failure=on_failure,
+            detail=detail,
             is_of_model=True,
         )
         self._next_step = operator.index(first_step)

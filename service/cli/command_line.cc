@@ -12,6 +12,7 @@
 #include "service/cli/flags.h"
 #include "service/cli/import.h"
 #include "service/cli/pills.h"
+#include "service/cli/recall.h"
 #include "service/cli/run_options.h"
 #include "service/cli/runs.h"
 #include "service/cli/selftest.h"
@@ -195,6 +196,14 @@ void AddDiagnoseFlags(CLI::App& command, DiagnoseOptions& options) {
             "How to print");
 }
 
+void AddRecallFlags(CLI::App& command, RecallOptions& options) {
+  command.group("");
+  command.add_option("--logdir", options.logdir);
+  command.add_option("--run", options.run);
+  command.add_option("--rank", options.rank);
+  command.add_option("--step", options.step);
+}
+
 void AddShowFlags(CLI::App& command, ShowOptions& options) {
   command.add_option("tensor", options.tensor, "Its name, with or without the slot")->required();
   AddStore(command, options.store);
@@ -364,6 +373,7 @@ int Run(std::vector<std::string> arguments, Terminal terminal) {
       AddImportFlags, Import);
   add("run-options", "Write the RunOptions that watch a graph, for any language's TensorFlow",
       AddRunOptionsFlags, WriteRunOptions);
+  add("recall", "", AddRecallFlags, Recall);
   add("demo", "Replay a recorded run that diverges, and diagnose it", AddDemoFlags, RunDemo);
   app.add_subcommand("selftest", "Check the CPU and every GPU, and print their speeds")
       ->callback([&] { status = RunSelftest(terminal.out); });

@@ -24,7 +24,9 @@ void PrintTable(const Attempt& attempt, const Step& step, const std::vector<Reco
   fmt::print(terminal.out, "run {}, rank {}, attempt {}, step {}{}{}{}\n", Printable(attempt.run),
              attempt.rank, attempt.number, step.number,
              step.global_step ? fmt::format(" (global step {})", *step.global_step) : "",
-             step.filtered && attempt.filters_itself ? ", light" : "",
+             step.is_summary                           ? ", summary"
+             : step.filtered && attempt.filters_itself ? ", light"
+                                                       : "",
              step.skipped.value_or(false) ? ", skipped" : "");
   fmt::print(terminal.out, "  {}  {:18} {:14} {}\n", SummaryHeader(), "type", "role", "tensor");
   for (const Record& record : records) {

@@ -14,6 +14,7 @@
 #include "proto/healthpill/v1/collector.pb.h"
 #include "service/cli/child.h"
 #include "service/cli/diagnose.h"
+#include "service/cli/told_reports.h"
 #include "service/ingest/files/folder.h"
 #include "service/model/fingerprint.h"
 #include "service/model/json.h"
@@ -88,16 +89,12 @@ std::map<std::string, std::string> VariablesFor(const WatchOptions& options,
 }
 
 // Each node or task may have a `watch` of its own, and the one with rank 0 speaks for all. The
-// others read no files but their own, which have `id` in their names.
-std::vector<std::string> FindRunsToReport(const WatchOptions& options, const std::string& id,
-                                          Terminal terminal) {
+// others read no files but their own, which have `id` in their names. Nothing if there are none.
+std::optional<std::vector<std::string>> FindRunsToReport(const WatchOptions& options,
+                                                         const std::string& id) {
   std::vector<files::RankFile> own = files::Scan(options.logdir, id).files;
+  if (own.empty()) return std::nullopt;
   std::ranges::stable_sort(own, {}, [](const auto& file) { return file.attempt.first_write_us; });
-  if (own.empty()) {
-    terminal.notes << "healthpill: saw no training. It watches a PyTorch model that gets "
-                      "gradients, and Keras's fit, in a Python that has the healthpill package and "
-                      "heeds PYTHONPATH.\n";
-  }
   std::vector<std::string> runs;
   for (const files::RankFile& file : own) {
     const bool speaks = file.attempt.rank == 0 || file.trainer->ranks() <= 1;
@@ -106,13 +103,24 @@ std::vector<std::string> FindRunsToReport(const WatchOptions& options, const std
   return runs;
 }
 
-void Report(const WatchOptions& options, const std::vector<std::string>& runs, Terminal terminal) {
+// Returns whether any has gone wrong.
+bool Report(const WatchOptions& options, const std::vector<std::string>& runs, Terminal terminal) {
+  const Terminal on_notes{terminal.notes, terminal.notes, terminal.colour && terminal.interactive,
+                          terminal.interactive, terminal.interactive};
+  bool has_failed = false;
   for (const std::string& run : runs) {
-    const Terminal on_notes{terminal.notes, terminal.notes, terminal.colour && terminal.interactive,
-                            terminal.interactive, terminal.interactive};
-    const absl::Status status = PrintDiagnosis({{options.logdir}, run}, on_notes).status();
-    if (!status.ok()) terminal.notes << "healthpill: " << status.message() << '\n';
+    const absl::StatusOr<int> status = PrintDiagnosis({{options.logdir}, run}, on_notes);
+    if (!status.ok()) terminal.notes << "healthpill: " << status.status().message() << '\n';
+    has_failed |= status.value_or(0) == 1;
   }
+  return has_failed;
+}
+
+// Returns whether there is one.
+bool PrintToldReport(const std::string& report, Terminal terminal) {
+  if (report.empty()) return false;
+  terminal.notes << "healthpill: the logdir does not show what a trainer has reported:\n" << report;
+  return true;
 }
 
 }  // namespace
@@ -122,21 +130,38 @@ absl::StatusOr<int> Watch(const WatchOptions& options, Terminal terminal) {
   const std::string name = UniqueRunName("");
   const std::string id = name.substr(name.rfind('-') + 1);
   HP_ASSIGN_OR_RETURN(const std::filesystem::path site, WriteSiteCustomize(logdir, id));
-  HP_ASSIGN_OR_RETURN(const int wait_status,
-                      RunChild(options.command, VariablesFor(options, logdir, site, id)));
+  const ToldReports told;
+  std::map<std::string, std::string> variables = VariablesFor(options, logdir, site, id);
+  variables["HEALTHPILL_WATCH_REPORTS"] = told.folder();
+  HP_ASSIGN_OR_RETURN(const int wait_status, RunChild(options.command, variables));
+  const std::string nonfinite = told.Read("nonfinite");
+  const std::string any_report = nonfinite.empty() ? told.Read("diverged") : nonfinite;
+  told.Remove();  // This process may end as its child did, by a signal.
+
   const auto within = [&](std::chrono::seconds limit, auto work) {
     auto result = std::async(std::launch::async, work);
     if (result.wait_for(limit) == std::future_status::ready) return result.get();
     fmt::print(terminal.notes,
-               "healthpill: the logdir could not be read in {} seconds, so there is no verdict. "
+               "healthpill: the logdir could not be read in {} seconds. "
                "See: healthpill diagnose --logdir {}\n",
                limit.count(), ShellWord(options.logdir.string()));
+    if (!PrintToldReport(any_report, terminal)) {
+      terminal.notes << "healthpill: no trainer on this machine has reported a failure.\n";
+    }
     terminal.notes.flush();
     _exit(EndLikeChild(wait_status));  // A thread that waits for a disk cannot be joined.
   };
-  const std::vector<std::string> runs =
-      within(kLongestScan, [&] { return FindRunsToReport(options, id, terminal); });
-  within(kLongestReport, [&] { Report(options, runs, terminal); });
+  const auto runs = within(kLongestScan, [&] { return FindRunsToReport(options, id); });
+  if (!runs && !PrintToldReport(any_report, terminal)) {
+    terminal.notes << "healthpill: saw no training. It watches a PyTorch model that gets "
+                      "gradients, and Keras's fit, in a Python that has the healthpill package and "
+                      "heeds PYTHONPATH.\n";
+  }
+  // A loss that has diverged may come back, so of that the files know better.
+  if (runs && !runs->empty() &&
+      !within(kLongestReport, [&] { return Report(options, *runs, terminal); })) {
+    PrintToldReport(nonfinite, terminal);
+  }
   terminal.notes.flush();
   return EndLikeChild(wait_status);
 }

@@ -11,6 +11,7 @@
 
 #include "kernels/status_macros.h"
 #include "service/diagnosis/models.h"
+#include "service/diagnosis/told_failure.h"
 #include "service/diagnosis/trace/culprit.h"
 
 namespace healthpill::diagnosis {
@@ -212,7 +213,12 @@ absl::Status NoteRank(Rank& rank, std::optional<int64_t> only, Diagnosis& diagno
                                                       trainer.left_over_step == last.step().number);
     steps -= is_extra ? 1 : 0;
   }
-  diagnosis.steps = std::max(diagnosis.steps, steps);
+  if (steps >= diagnosis.steps) {
+    diagnosis.steps = steps;
+    diagnosis.summarized_steps = std::ranges::count_if(detector.steps(), [&](const Step& step) {
+      return step.is_summary && step.number == only.value_or(step.number);
+    });
+  }
 
   if (diagnosis.skipped_steps.empty()) diagnosis.skipped_steps = detector.skipped_steps();
   if (diagnosis.expected.empty()) diagnosis.expected_rank = detector.attempt().rank;
@@ -348,13 +354,14 @@ absl::StatusOr<Diagnosis> DiagnoseLatest(store::Reader& reader,
   Diagnosis diagnosis{
       .run = attempts[0].run, .attempt = latest[0].number, .ranks = std::ssize(latest)};
   HP_RETURN_IF_ERROR(NoteFailedAttempts(reader, attempts, latest, diagnosis));
-  HP_RETURN_IF_ERROR(NoteMissingData(reader, latest, diagnosis));
   HP_ASSIGN_OR_RETURN(diagnosis.attendance, FindAttendance(reader, latest));
   HP_ASSIGN_OR_RETURN(
       diagnosis.records,
       reader.CountRecords(latest, step ? store::Interval{*step, *step} : store::Interval()));
   HP_ASSIGN_OR_RETURN(std::deque<Rank> ranks, ExamineRanks(reader, latest, step));
   for (Rank& rank : ranks) HP_RETURN_IF_ERROR(NoteRank(rank, step, diagnosis));
+  // Only now, since reading the steps of a file may have shown damage.
+  HP_RETURN_IF_ERROR(NoteMissingData(reader, latest, diagnosis));
   HP_ASSIGN_OR_RETURN(const store::Tensors* tensors, reader.TensorsOf(diagnosis.run));
   if (diagnosis.records == 0 ||
       std::ranges::none_of(*tensors, TellsOfHealth, &store::Tensors::value_type::second)) {
@@ -383,6 +390,9 @@ absl::StatusOr<Diagnosis> DiagnoseModel(store::Reader& reader,
     HP_ASSIGN_OR_RETURN(attempts, AsOfStep(reader, std::move(attempts), *step));
   }
   HP_ASSIGN_OR_RETURN(Diagnosis diagnosis, DiagnoseLatest(reader, attempts, step));
+  if (!diagnosis.origin) {
+    HP_RETURN_IF_ERROR(AdoptToldFailure(reader, LatestAttempts(attempts), step, diagnosis));
+  }
   HP_ASSIGN_OR_RETURN(std::vector<store::StoredAttempt> others,
                       OverlappingAttempts(reader, attempts));
   if (others.empty()) return diagnosis;

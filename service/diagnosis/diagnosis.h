@@ -56,7 +56,8 @@ struct Diagnosis {
   int64_t attempt = 0;  // The latest of the lowest rank, for the model that the verdict is about.
   std::vector<JudgedModel> models;  // Empty if there is only one.
   int64_t ranks = 0;
-  int64_t steps = 0;  // The most that any rank has, summed over the models.
+  int64_t steps = 0;             // The most that any rank has, summed over the models.
+  int64_t summarized_steps = 0;  // Of those, in that rank's latest attempt.
   int64_t records = 0;
   int64_t rejects = 0;
   std::string why_no_pills;  // Set if most tensors got none, which makes the verdict kNoData.

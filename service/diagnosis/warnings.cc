@@ -22,9 +22,9 @@ void AddFindings(const RankSteps& rank, std::vector<Finding> findings, std::span
     if (!finding.last_step && restart) finding.last_step = *restart - 1;
     if (finding.last_step >= rank.training.back().number && finding.last_step != finding.first_step)
       finding.last_step.reset();
-    // A probe is sent also of a step that is held back.
+    // A trainer's own rules also see the steps that it does not send.
     const bool is_of_training =
-        rank.attempt->send_every > 1
+        rank.attempt->filters_itself
             ? finding.found_step <= rank.training.back().number
             : std::ranges::binary_search(rank.training, finding.found_step, {}, &Step::number);
     if ((finding.is_confirmed || !finding.last_step) && is_of_training) {

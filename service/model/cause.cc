@@ -99,4 +99,25 @@ std::optional<Cause> ToCause(const Fact& fact) try {
   return std::nullopt;
 }
 
+Fact ToFact(const ToldFailure& failure) {
+  const Json json = {{"role", Name(failure.origin.role)},
+                     {"is_divergence", failure.is_divergence},
+                     {"why", failure.why},
+                     {"source", failure.source ? LineJson(*failure.source) : Json()}};
+  return {std::string(Fact::kFailure), failure.origin.tensor, failure.origin.step, Dump(json)};
+}
+
+std::optional<ToldFailure> ToFailure(const Fact& fact) try {
+  if (fact.kind != Fact::kFailure) return std::nullopt;
+  const Json json = Json::parse(fact.value);
+  const Role role = ParseRole(json.at("role").get<std::string>()).value_or(Role::kOther);
+  const Json& source = json.at("source");
+  return ToldFailure{{.step = fact.step, .tensor = fact.subject, .role = role},
+                     json.at("is_divergence"),
+                     json.at("why"),
+                     source.is_null() ? std::nullopt : std::optional(LineIn(source))};
+} catch (const Json::exception&) {
+  return std::nullopt;
+}
+
 }  // namespace healthpill

@@ -55,4 +55,17 @@ Fact ToFact(const Cause& cause);
 // Nothing for a fact of another kind, or one that is damaged.
 std::optional<Cause> ToCause(const Fact& fact);
 
+// What a trainer has found by itself. collector.proto explains it, under Failure.
+struct ToldFailure {
+  Record origin;  // Step, tensor and role are set.
+  bool is_divergence = false;
+  std::string why;
+  std::optional<SourceLine> source;
+};
+
+Fact ToFact(const ToldFailure& failure);
+
+// Nothing for a fact of another kind, or one that is malformed.
+std::optional<ToldFailure> ToFailure(const Fact& fact);
+
 }  // namespace healthpill

@@ -34,8 +34,10 @@ struct Attempt {
   bool filters_itself = false;  // Whether those were the trainer's settings, or the server's.
   int64_t send_every = 1;       // Every Nth healthy watched step is sent.
 
-  // Whether it sends again what was not stored. This alone is not kept in the store.
+  // These two are not kept in the store: whether it sends again what was not stored, and whether it
+  // sends its own findings.
   bool resends = false;
+  bool runs_rules = false;
 
   // Set if it is read from a file: the times of its first and last write, on its own clock.
   std::optional<std::pair<int64_t, int64_t>> written_us;
@@ -150,6 +152,7 @@ struct Step {
   bool ended = false;            // Whether no more of its records will come.
   std::optional<bool> skipped;   // Whether its update was left out, if the trainer says.
   bool filtered = false;         // Watched less than its attempt says, as a light step is.
+  bool is_summary = false;       // See summary.h. Such a step is also `filtered`.
 };
 
 // An op, whose output tensors are named "name:slot"; or in an outline, the tensor of that name.
@@ -249,6 +252,8 @@ struct Fact {
   static constexpr std::string_view kHost = "host";
   static constexpr std::string_view kCard = "card";
   static constexpr std::string_view kProcess = "process";
+  // See cause.h.
+  static constexpr std::string_view kFailure = "failure";
 
   std::string kind;
   std::string subject;

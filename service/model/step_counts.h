@@ -18,6 +18,8 @@ struct StepCounts {
   // Equal for two steps, of any ranks, in which the same tensors have the same non-finite kinds.
   int64_t pattern = 0;
 
+  bool operator==(const StepCounts&) const = default;
+
   void Add(const Record& record) {
     ++records;
     if (const Kinds kinds = NonFiniteKinds(record.summary); kinds != 0) AddBad(record, kinds);

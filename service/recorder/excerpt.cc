@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "service/model/skipped_steps.h"
+#include "service/recorder/frame.h"
 #include "service/recorder/wire.h"
 
 namespace healthpill::recorder {
@@ -19,14 +20,10 @@ Trainer Alone(Trainer trainer) {
   return trainer;
 }
 
-// Whether the diagnosis can find a streak of skipped steps to have become a failure at this length.
-bool IsTellingStreak(int64_t skips) {
-  return skips > kMostBadLossesInARow && skips <= kMostSkippedInARow + 1;
-}
-
 }  // namespace
 
-Excerpt::Excerpt(Trainer trainer) : framer_(Alone(std::move(trainer))) {}
+Excerpt::Excerpt(Trainer trainer)
+    : introduction_(FrameOf(EncodeTrainer(InThisProcess(Alone(std::move(trainer)))))) {}
 
 bool Excerpt::Note(const std::shared_ptr<Part>& part, Urgency urgency) {
   const std::scoped_lock lock(mutex_);
@@ -66,7 +63,8 @@ void Excerpt::NoteEnd() {
   }
 }
 
-std::string Excerpt::File(const Outline& outline, bool is_closed) {
+std::string Excerpt::File(const Outline& outline, std::span<const Finding> findings,
+                          bool is_closed) {
   std::unique_lock lock(mutex_);
   // The step under way waits for its end, or it would look as if the trainer had stopped in it.
   auto end = chosen_.end();
@@ -78,12 +76,14 @@ std::string Excerpt::File(const Outline& outline, bool is_closed) {
 
   if (frames_.size() > kMostExcerptBytes) ForgetFrames();
   while (nodes_framed_ < outline.nodes.size()) {
-    frames_ += framer_.Frame(outline.nodes.Read(nodes_framed_));
+    frames_ += FrameOf(outline.nodes.Read(nodes_framed_));
   }
   size_t notes_framed = 0;
-  frames_ += framer_.Frame(outline.notes.Read(notes_framed));
-  for (const auto& part : parts) frames_ += framer_.Frame(EncodePart(*part, part->probes));
-  return frames_ + framer_.Frame(EncodeStatus({}, is_closed));
+  frames_ += FrameOf(outline.notes.Read(notes_framed));
+  for (const auto& part : parts) frames_ += FrameOf(EncodePart(*part));
+  return introduction_ + frames_ +
+         FrameOf(EncodeTime(NowInMicroseconds()) + EncodeFindings(findings) +
+                 EncodeStatus({}, is_closed));
 }
 
 void Excerpt::NoteDivergence() { ForgetFrames(); }

@@ -5,13 +5,14 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "service/recorder/framer.h"
 #include "service/recorder/outline.h"
 #include "service/recorder/part.h"
 #include "service/recorder/recent_steps.h"
+#include "service/recorder/trainer.h"
 
 namespace healthpill::recorder {
 
@@ -32,7 +33,7 @@ class Excerpt {
   // Training may have ended in the middle of a bad step, or at a skipped one.
   void NoteEnd();
 
-  std::string File(const Outline& outline, bool is_closed);
+  std::string File(const Outline& outline, std::span<const Finding> findings, bool is_closed);
 
   // These take the diagnosis of that file. A divergence starts a new excerpt, and a later NaN is
   // still reported. After a failure, only a halted step is.
@@ -43,15 +44,13 @@ class Excerpt {
   bool has_open_case() const;
 
  private:
-  using Parts = std::vector<std::shared_ptr<const Part>>;
-
   // These two need mutex_.
   void FollowLoss(const Part& part);
   void ChooseRecent();
 
   void ForgetFrames();
 
-  const Framer framer_;
+  const std::string introduction_;  // As a frame.
   std::string frames_;
   size_t nodes_framed_ = 0;
 

@@ -1,5 +1,6 @@
 #include "service/recorder/link.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -13,16 +14,23 @@ constexpr Seconds kBatchPause{0.1};  // In which steps gather, unless there is r
 
 }  // namespace
 
-Link::Link(const Trainer& trainer, std::shared_ptr<Mailbox> mailbox)
+std::string Shipment::Encode() const {
+  std::string batch = notes + status;
+  for (const auto& part : parts) batch += EncodePart(*part);
+  return batch;
+}
+
+Link::Link(const Trainer& trainer, bool keeps_summaries, std::shared_ptr<Mailbox> mailbox)
     : introduction_(EncodeTrainer(trainer)),
       mailbox_(std::move(mailbox)),
-      outbox_(trainer.every, trainer.send_every) {}
+      outbox_(trainer.every, trainer.send_every, keeps_summaries) {}
 
 bool Link::HasParts() const { return outbox_.size() > 0 || !unacknowledged_.empty(); }
 
 bool Link::IsIdle() const {
   return !HasParts() && stored_.dropped_rows == outbox_.drops().records &&
-         stored_.notes == outline_.notes.size();
+         stored_.notes == outline_.notes.size() && !is_failure_new_ && !are_findings_in_flight_ &&
+         !(waiters_ > 0 ? findings_.has_changes() : findings_.has_news());
 }
 
 bool Link::HasWork() const { return !IsIdle() || (is_closing_ && !stored_.has_closed); }
@@ -35,7 +43,7 @@ bool Link::IsUrgent() const {
 // Wakes the sender only if it would act: once to begin its pause, and once to cut that short.
 template <class Change>
 void Link::ChangeOutbox(Change change) {
-  const auto state = [&] { return std::pair(HasParts(), IsUrgent()); };
+  const auto state = [&] { return std::pair(HasWork(), IsUrgent()); };
   const auto before = state();
   change();
   if (state() != before) sender_called_.notify_one();
@@ -44,12 +52,12 @@ void Link::ChangeOutbox(Change change) {
 
 template <class Condition>
 bool Link::HurryUntil(std::unique_lock<std::mutex>& lock, Seconds timeout, Condition condition) {
-  if (condition()) return true;
   ++waiters_;
-  sender_called_.notify_one();
+  if (!condition()) sender_called_.notify_one();
   sender_answered_.wait_for(lock, timeout, [&] { return is_stopped_ || condition(); });
+  const bool holds = condition();
   --waiters_;
-  return condition();
+  return holds;
 }
 
 void Link::Tell(std::string note) {
@@ -58,9 +66,33 @@ void Link::Tell(std::string note) {
   sender_called_.notify_one();
 }
 
-void Link::Put(const std::shared_ptr<Part>& part, Urgency urgency) {
+void Link::TellFailure(ToldFailure failure) {
   const std::scoped_lock lock(mutex_);
-  ChangeOutbox([&] { outbox_.Put(part, urgency); });
+  failure_ = std::move(failure);
+  is_failure_new_ = true;
+  sender_called_.notify_one();
+}
+
+std::vector<Finding> Link::Put(const std::shared_ptr<Part>& part, const Verdict& verdict) {
+  std::vector<Finding> confirmed;
+  const std::scoped_lock lock(mutex_);
+  ChangeOutbox([&] {
+    outbox_.Put(part, verdict);
+    for (const Finding& finding : verdict.findings) {
+      if (findings_.Note(finding)) confirmed.push_back(finding);
+    }
+  });
+  return confirmed;
+}
+
+std::vector<Finding> Link::findings() const {
+  const std::scoped_lock lock(mutex_);
+  return findings_.All();
+}
+
+void Link::NoteStall() {
+  const std::scoped_lock lock(mutex_);
+  ChangeOutbox([&] { outbox_.NoteStall(); });
 }
 
 void Link::ReleaseHeldSteps(bool and_later_ones) {
@@ -95,14 +127,15 @@ bool Link::Flush(Seconds timeout) {
 bool Link::Finish(Seconds timeout) {
   std::unique_lock lock(mutex_);
   is_closing_ = true;
+  outbox_.NoteEnd();
   return HurryUntil(lock, timeout, [&] { return IsIdle() && (stored_.has_closed || is_down_); });
 }
 
 void Link::Stop() {
   const std::scoped_lock lock(mutex_);
   is_stopped_ = true;
-  for (const Parcel& each : std::exchange(unacknowledged_, {})) outbox_.CountAsDropped(*each.part);
-  for (const Parcel& each : outbox_.Take(outbox_.size())) outbox_.CountAsDropped(*each.part);
+  for (const auto& part : std::exchange(unacknowledged_, {})) outbox_.CountAsDropped(*part);
+  for (const auto& part : outbox_.Take(outbox_.size())) outbox_.CountAsDropped(*part);
   if (const int64_t dropped = outbox_.drops().records; dropped > 0) {
     mailbox_->PostTrouble(absl::StrCat("did not acknowledge ", dropped, " records in time"));
   }
@@ -112,11 +145,12 @@ void Link::Stop() {
 
 void Link::NoteConnected() {
   const std::scoped_lock lock(mutex_);
-  stored_.nodes = 0;
+  stored_.nodes = stored_.notes = 0;
+  findings_.SendAgain();
   is_down_ = false;
 }
 
-std::optional<std::string> Link::AwaitBatch(std::optional<Seconds> heartbeat) {
+std::optional<Shipment> Link::AwaitShipment(std::optional<Seconds> heartbeat) {
   std::unique_lock lock(mutex_);
   const auto has_work = [&] { return is_stopped_ || HasWork(); };
   if (heartbeat) {
@@ -130,28 +164,34 @@ std::optional<std::string> Link::AwaitBatch(std::optional<Seconds> heartbeat) {
   if (unacknowledged_.empty()) unacknowledged_ = outbox_.Take(kBatchSize);
   if (outbox_.size() == 0) taken_alarms_ = outbox_.alarms();
   in_flight_ = stored_;
-  std::string batch = outline_.nodes.Read(in_flight_.nodes);
+  Shipment shipment{outline_.nodes.Read(in_flight_.nodes)};
   // No step may come before its nodes, and those may fill several batches.
-  are_parcels_in_flight_ = in_flight_.nodes - stored_.nodes < BatchLog::kMostInABatch;
-  if (!are_parcels_in_flight_) return batch;
+  are_parts_in_flight_ = in_flight_.nodes - stored_.nodes < BatchLog::kMostInABatch;
+  if (!are_parts_in_flight_) return shipment;
 
-  batch += outline_.notes.Read(in_flight_.notes);
+  shipment.notes += outline_.notes.Read(in_flight_.notes);
   in_flight_.dropped_rows = outbox_.drops().records;
   in_flight_.has_closed |= is_closing_ && outbox_.size() == 0;
-  batch += EncodeStatus(outbox_.drops(), in_flight_.has_closed && !stored_.has_closed);
-  const std::vector<Parcel> parcels = unacknowledged_;
-  lock.unlock();
-  for (const Parcel& parcel : parcels) batch += EncodePart(*parcel.part, parcel.probes);
-  return batch;
+  shipment.status = EncodeStatus(outbox_.drops(), in_flight_.has_closed && !stored_.has_closed);
+  shipment.parts = unacknowledged_;
+  const auto is_whole = [](const auto& part) { return !part->summary; };
+  if (waiters_ > 0 || findings_.has_news() || std::ranges::any_of(shipment.parts, is_whole)) {
+    are_findings_in_flight_ = findings_.has_changes();
+    shipment.notes += EncodeFindings(findings_.TakeChanges());
+  }
+  is_failure_new_ = false;
+  return shipment;
 }
 
 void Link::Acknowledge() {
-  std::vector<Parcel> stored;  // Freed after the lock.
+  Parts stored;  // Freed after the lock.
   const std::scoped_lock lock(mutex_);
   stored_ = in_flight_;
-  if (are_parcels_in_flight_) stored.swap(unacknowledged_);
+  is_down_ = are_findings_in_flight_ = false;
+  findings_.NoteStored();
+  if (are_parts_in_flight_) stored.swap(unacknowledged_);
   // The sender has caught up past the failure, so the next one gets patience of its own.
-  if (!stored.empty() && stored.back().part->step != awaited_step_ && outbox_.size() == 0) {
+  if (!stored.empty() && stored.back()->step != awaited_step_ && outbox_.size() == 0) {
     patience_ = kPatience;
   }
   sender_answered_.notify_all();
@@ -162,13 +202,14 @@ bool Link::NoteFailure(std::string trouble, Seconds pause) {
   if (!is_stopped_) mailbox_->PostTrouble(std::move(trouble));
   is_down_ = true;
   sender_answered_.notify_all();
-  return !sender_called_.wait_for(lock, pause, [&] { return is_stopped_; });
+  sender_called_.wait_for(lock, pause, [&] { return is_stopped_ || is_failure_new_; });
+  is_failure_new_ = false;
+  return !is_stopped_;
 }
 
-std::optional<std::string> Link::Farewell() const {
+LastWord Link::last_word() const {
   const std::scoped_lock lock(mutex_);
-  if (stored_.has_closed) return std::nullopt;
-  return EncodeStatus(outbox_.drops(), /*is_closing=*/true);
+  return {outbox_.drops(), is_stopped_ && !stored_.has_closed, failure_};
 }
 
 }  // namespace healthpill::recorder

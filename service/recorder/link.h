@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "service/model/cause.h"
+#include "service/recorder/finding_log.h"
 #include "service/recorder/mailbox.h"
 #include "service/recorder/outbox.h"
 #include "service/recorder/outline.h"
@@ -18,12 +20,28 @@
 
 namespace healthpill::recorder {
 
+// What a sender takes at once. Joined, these are one batch.
+struct Shipment {
+  std::string notes;  // Encoded, as is the status.
+  Parts parts;
+  std::string status;
+
+  std::string Encode() const;
+};
+
+// What a trainer must be able to say even if its shipments cannot be stored.
+struct LastWord {
+  Drops drops;
+  bool is_closing = false;
+  std::optional<ToldFailure> failure;
+};
+
 // Thread-safe. The sender is the thread of a rank's file, or Python's thread that speaks gRPC. It
 // may hang in a write, and so outlive the recorder.
 class Link {
  public:
   // Trouble goes to the mailbox.
-  Link(const Trainer& trainer, std::shared_ptr<Mailbox> mailbox);
+  Link(const Trainer& trainer, bool keeps_summaries, std::shared_ptr<Mailbox> mailbox);
 
   // For the recorder.
 
@@ -31,7 +49,12 @@ class Link {
   Outline& outline() { return outline_; }
   void Tell(std::string note);
 
-  void Put(const std::shared_ptr<Part>& part, Urgency urgency);
+  void TellFailure(ToldFailure failure);
+
+  // Returns the findings that the verdict confirms.
+  std::vector<Finding> Put(const std::shared_ptr<Part>& part, const Verdict& verdict);
+  std::vector<Finding> findings() const;
+  void NoteStall();
   void ReleaseHeldSteps(bool and_later_ones);
   int64_t alarms() const;
   int64_t dropped_rows() const;
@@ -54,21 +77,24 @@ class Link {
   // The batch that begins a stream.
   const std::string& introduction() const { return introduction_; }
 
-  // The other end may have forgotten all nodes, so they are sent again.
+  // The other end may have forgotten all nodes, notes and findings, so they are sent again.
   void NoteConnected();
 
-  // Nothing once the link is stopped. After `heartbeat` with nothing to send, a batch is due
-  // anyway.
-  std::optional<std::string> AwaitBatch(std::optional<Seconds> heartbeat = {});
+  // Nothing once the link is stopped. After `heartbeat` with nothing to send, a shipment is
+  // due anyway.
+  std::optional<Shipment> AwaitShipment(std::optional<Seconds> heartbeat = {});
 
-  // The last batch would now outlive the process. Until then, what it had is sent again.
+  // The last shipment would now outlive the process. Until then, what it had is sent again.
   void Acknowledge();
+
+  // For trouble that is over.
+  void NoteTrouble(std::string trouble) { mailbox_->PostTrouble(std::move(trouble)); }
 
   // Reports the trouble and pauses. Returns whether to connect again.
   bool NoteFailure(std::string trouble, Seconds pause);
 
-  // Once the link is stopped: a closing batch that is worth one more try, unless one was stored.
-  std::optional<std::string> Farewell() const;
+  // It is closing if the link is stopped, and no shipment that said so was stored.
+  LastWord last_word() const;
 
  private:
   // How much of all that there is to say has been said.
@@ -99,8 +125,12 @@ class Link {
   std::condition_variable sender_called_;  // There is work, or it has become urgent.
   std::condition_variable sender_answered_;
   Outbox outbox_;
-  std::vector<Parcel> unacknowledged_;
-  bool are_parcels_in_flight_ = false;
+  FindingLog findings_;
+  std::optional<ToldFailure> failure_;
+  bool is_failure_new_ = false;
+  bool are_findings_in_flight_ = false;
+  Parts unacknowledged_;
+  bool are_parts_in_flight_ = false;
   Progress in_flight_;
   Progress stored_;
   int waiters_ = 0;

@@ -1,8 +1,30 @@
 #include "service/recorder/mailbox.h"
 
+#include <fmt/format.h>
+
 #include <utility>
 
+#include "service/rules/loss_spike.h"
+
 namespace healthpill::recorder {
+namespace {
+
+constexpr int64_t kStepsBetweenEvents = 64;
+constexpr size_t kMostWaitingWarnings = 64;
+
+std::string SubjectOf(const Finding& finding) {
+  const bool is_number = finding.tensor.find_first_not_of("0123456789.") == std::string::npos;
+  const std::string name = (is_number ? "module " : "") + finding.tensor;
+  if (!IsGradient(finding.role)) return name;
+  return finding.kind == rules::LossSpike::kKind ? "the gradients' norm"
+                                                 : "the gradient of " + name;
+}
+
+}  // namespace
+
+std::string WarningKey(const std::string& kind, bool is_event, int64_t step) {
+  return is_event ? fmt::format("{}-{}", kind, step / kStepsBetweenEvents) : kind;
+}
 
 void Mailbox::PostTrouble(std::string trouble) {
   const std::scoped_lock lock(mutex_);
@@ -20,6 +42,19 @@ void Mailbox::PostBadStep(int64_t step) {
 void Mailbox::PostDiagnosis() {
   const std::scoped_lock lock(mutex_);
   if (!std::exchange(mail_.is_diagnosis_due, true)) changed_.notify_all();
+}
+
+void Mailbox::PostWarning(const Finding& finding) {
+  const std::string key =
+      WarningKey(finding.kind, finding.last_step.has_value(), finding.found_step);
+  const std::scoped_lock lock(mutex_);
+  if (std::exchange(warned_[finding.kind], key) == key ||
+      mail_.warnings.size() == kMostWaitingWarnings)
+    return;
+  mail_.warnings.push_back(
+      {finding.kind, key,
+       fmt::format("step {}: {} {}", finding.first_step, SubjectOf(finding), finding.evidence)});
+  changed_.notify_all();
 }
 
 std::optional<Mail> Mailbox::Await(Seconds timeout) {

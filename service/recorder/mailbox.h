@@ -4,20 +4,35 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "service/model/record.h"
 #include "service/recorder/threads.h"
 
 namespace healthpill::recorder {
+
+// The first finding of its kind that is confirmed, or an event such as a spike.
+struct Warning {
+  std::string kind;
+  std::string key;   // The same on all the ranks that warn of the same thing.
+  std::string text;  // From the step on, as in a report.
+
+  bool operator==(const Warning&) const = default;
+};
+
+// Events that are close together have the same key.
+std::string WarningKey(const std::string& kind, bool is_event, int64_t step);
 
 struct Mail {
   // Why pills are not being stored, as the rest of a sentence about the server or the file.
   std::string trouble;
   std::vector<int64_t> bad_steps;  // Their inputs are to be copied, before they are overwritten.
   bool is_diagnosis_due = false;
+  std::vector<Warning> warnings;
 
   bool operator==(const Mail&) const = default;
 };
@@ -28,6 +43,10 @@ class Mailbox {
   void PostTrouble(std::string trouble);  // Only the first is ever delivered.
   void PostBadStep(int64_t step);
   void PostDiagnosis();
+
+  // Takes a finding that has just been confirmed. Those that add little to an earlier one are not
+  // delivered.
+  void PostWarning(const Finding& finding);
 
   // Says that earlier mail has been dealt with, and waits for more. The mail is empty if none came
   // in time, and there is none once the mailbox is closed and empty.
@@ -47,7 +66,8 @@ class Mailbox {
   Mail mail_;                           // Guarded by mutex_.
   bool has_had_trouble_ = false;        // Guarded by mutex_.
   std::vector<int64_t> steps_in_hand_;  // Guarded by mutex_. Bad ones that the reader has taken.
-  bool is_closed_ = false;              // Guarded by mutex_.
+  std::map<std::string, std::string> warned_;  // Guarded by mutex_. The latest key, by kind.
+  bool is_closed_ = false;                     // Guarded by mutex_.
 };
 
 }  // namespace healthpill::recorder

@@ -29,6 +29,13 @@ class Message {
     bytes_.append(bytes.data(), bytes.size());
   }
 
+  void Fixed32(int field, uint32_t value) {
+    if (value == 0) return;
+    Tag(field, kFixed32);
+    const auto bytes = std::bit_cast<std::array<char, sizeof value>>(value);
+    bytes_.append(bytes.data(), bytes.size());
+  }
+
   void Text(int field, std::string_view value) {
     if (!value.empty()) Element(field, value);
   }
@@ -62,7 +69,7 @@ class Message {
   std::string bytes() && { return std::move(bytes_); }
 
  private:
-  enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kLengthDelimited = 2 };
+  enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kLengthDelimited = 2, kFixed32 = 5 };
 
   void Tag(int field, WireType type) { Varint(field << 3 | type); }
 

@@ -10,12 +10,13 @@ void BatchLog::Add(std::string batch) {
   batches_.push_back(std::move(batch));
 }
 
-void BatchLog::Update(const std::string& key, std::string batch) {
+bool BatchLog::Update(const std::string& key, std::string batch) {
   const std::scoped_lock lock(mutex_);
   const auto [latest, is_new] = latest_.try_emplace(key);
-  if (!is_new && batches_[latest->second] == batch) return;
+  if (!is_new && batches_[latest->second] == batch) return false;
   latest->second = batches_.size();
   batches_.push_back(std::move(batch));
+  return true;
 }
 
 void BatchLog::Supersede(const std::string& key, std::string batch) {

@@ -30,8 +30,8 @@ class BatchLog {
 
   void Add(std::string batch);
 
-  // Adds nothing if the latest batch with this key is the same.
-  void Update(const std::string& key, std::string batch);
+  // Adds nothing, and returns false, if the latest batch with this key is the same.
+  bool Update(const std::string& key, std::string batch);
 
   // Takes the place of the latest batch with this key, if no reader has had that. These keys are
   // apart from those of Update.

@@ -16,12 +16,28 @@
 namespace healthpill::recorder {
 
 inline constexpr size_t kMostTensorsInAProbe = 64;
-inline constexpr size_t kMostWaitingProbes = 256;  // That have no part to go with yet.
+inline constexpr size_t kMostProbesInAPart = 256;
 
 enum class Urgency : uint8_t {
   kHealthy,
   kSuspect,    // A spike, a loss that is far too high, or a gradient that is not finite.
   kTurnedBad,  // A kind of non-finite value that the tensor never had.
+};
+
+// How a part bears on the steps around it, which are kept for it.
+enum class Alarm : uint8_t {
+  kNone,
+  kMinor,  // A tensor's spike, a skipped step, or a first suspicion.
+  kLossSpike,
+  kLossRise,  // The start of what may be a divergence.
+  kFailure,   // What may be one.
+};
+
+struct Verdict {
+  Urgency urgency = Urgency::kHealthy;
+  Alarm alarm = Alarm::kNone;
+  bool has_first_suspicion = false;
+  std::vector<Finding> findings;  // That have begun, changed or ended.
 };
 
 // Tensors for the rules, which get no rows. collector.proto explains the fields.
@@ -53,11 +69,22 @@ struct LossTrend {
   std::optional<Divergence> divergence;  // If one was found, or has ended.
 };
 
+// collector.proto explains the fields.
+struct Summary {
+  uint32_t inputs_digest = 0;
+  double gradient_norm = 0;
+  uint32_t weights_digest = 0;
+};
+
 struct Part {
   int64_t step = 0;
   Outcome outcome = Outcome::kPending;
   bool is_light = false;
   std::vector<Row> rows;
+  std::optional<Summary> summary;  // Set if the part stands for a step that is not kept whole.
+
+  // These two are for the rules, and are emptied once those have had them.
+  std::vector<Node> nodes;
   std::vector<ProbeReadings> probes;
 
   // Settle empties these two.
@@ -67,7 +94,9 @@ struct Part {
   // These are set once the pills have come.
   int64_t first_order = 0;
   std::vector<Answer> answers;
-  LossTrend trend;  // In a step's last part.
+  // In a step's last part. The second is null unless summaries are kept.
+  LossTrend trend;
+  std::shared_ptr<Part> summary_of_step;
 
   // These are the outbox's own. Nothing else changes once a part has been judged.
   Urgency priority = Urgency::kHealthy;  // Its own urgency, or that of an alarm that came after it.
@@ -89,5 +118,7 @@ struct Part {
   // there is none. It does not wait: what has not come by now is given up.
   void Settle();
 };
+
+using Parts = std::vector<std::shared_ptr<const Part>>;
 
 }  // namespace healthpill::recorder

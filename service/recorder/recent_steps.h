@@ -16,7 +16,8 @@ inline constexpr size_t kMostWaitingRows = size_t{1} << 17;
 
 class RecentSteps {
  public:
-  explicit RecentSteps(size_t capacity = kMostWaitingRows) : capacity_(capacity) {}
+  explicit RecentSteps(size_t run_up_steps = kRunUpSteps, size_t capacity = kMostWaitingRows)
+      : run_up_steps_(run_up_steps), capacity_(capacity) {}
 
   // Forgets the oldest parts, if there are too many steps or rows. The newest is always kept.
   void Add(std::shared_ptr<Part> part);
@@ -26,6 +27,7 @@ class RecentSteps {
   const std::deque<std::shared_ptr<Part>>& parts() const { return parts_; }
 
  private:
+  size_t run_up_steps_;
   size_t capacity_;
   std::deque<std::shared_ptr<Part>> parts_;
   size_t size_ = 0;

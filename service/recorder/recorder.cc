@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <thread>
 
+#include "kernels/status_macros.h"
+#include "service/recorder/earlier_steps.h"
 #include "service/recorder/rank_file.h"
 #include "service/recorder/wire.h"
 
@@ -15,15 +17,22 @@ constexpr Seconds kLongestPart{1};
 constexpr Seconds kLongestOwedPart{
     0.1};  // Only a part that has been cut is looked at for bad pills.
 
+constexpr Seconds kQuietOfAStall{0.3};
 constexpr Seconds kTickPeriod{0.1};
 constexpr Seconds kDevicePollPause{0.002};
 constexpr Seconds kLongestWaitForMail{1};
 constexpr Seconds kLongestWaitForFile{0.2};
 constexpr size_t kMostBadTensorsRemembered = size_t{1} << 18;
 
+bool WatchesAll(const Trainer& trainer) { return trainer.every == 1 && trainer.include.empty(); }
+
 bool HasLightSteps(const Recorder::Options& options) {
-  return options.allows_light_steps && options.trainer.every == 1 &&
-         options.trainer.include.empty();
+  return options.allows_light_steps && WatchesAll(options.trainer);
+}
+
+bool KeepsSummaries(const Recorder::Options& options) {
+  return options.allows_summaries && WatchesAll(options.trainer) &&
+         options.trainer.send_every == 1 && !options.file.empty();
 }
 
 }  // namespace
@@ -32,10 +41,11 @@ Recorder::Recorder(const Options& options)
     : every_(options.trainer.every),
       reports_bad_steps_(options.reports_bad_steps),
       mailbox_(std::make_shared<Mailbox>()),
-      link_(std::make_shared<Link>(options.trainer, mailbox_)),
+      link_(std::make_shared<Link>(options.trainer, KeepsSummaries(options), mailbox_)),
       excerpt_(options.trainer),
       schedule_(HasLightSteps(options)),
-      settler_(HasLightSteps(options), std::bind_front(&Recorder::Consume, this)),
+      settler_(HasLightSteps(options), KeepsSummaries(options),
+               std::bind_front(&Recorder::Consume, this)),
       step_(options.first_step),
       is_sealed_(options.is_disabled),
       is_inert_(options.is_disabled) {
@@ -44,6 +54,7 @@ Recorder::Recorder(const Options& options)
   ticker_.Start("healthpill", kTickPeriod, [this] {
     CutIfSlow();
     settler_.SettleReady();
+    if (HasStalled()) link_->NoteStall();
   });
   if (!options.file.empty()) file_closed_ = StartRankFile(options.file, options.trainer, link_);
 }
@@ -72,6 +83,7 @@ void Recorder::EndStep(Outcome outcome, std::optional<LazyPill> overflow) {
   }
   const bool is_owed = Cut(outcome, std::move(overflow));
   has_step_parts_ = false;
+  last_step_took_ = cut_at_ - std::exchange(step_began_at_, cut_at_);
   schedule_.EndStep();
   lock.unlock();
   if (is_owed) {
@@ -89,6 +101,7 @@ bool Recorder::Add(Row row) {
   std::unique_lock lock(mutex_);
   const bool has_turned_bad = kinds != 0 && IsNewlyBad(row, kinds);
   is_part_owed_ |= is_owed;
+  has_had_rows_.store(true, std::memory_order_relaxed);
   part_.rows.push_back(std::move(row));
   if (part_.rows.size() >= kMostRowsInAPart) CutPending(std::move(lock));
   return has_turned_bad;
@@ -112,11 +125,17 @@ void Recorder::Probe(healthpill::Probe::Kind kind,
     probe.tensors.push_back(std::move(tensors[i]));
   }
   const std::scoped_lock lock(mutex_);
-  if (part_.probes.size() < kMostWaitingProbes) part_.probes.push_back(std::move(probe));
+  if (part_.probes.size() < kMostProbesInAPart) part_.probes.push_back(std::move(probe));
 }
 
 void Recorder::Describe(const OutlineNode& node) {
-  if (!is_inert_) link_->outline().nodes.Update(node.name, EncodeNode(node));
+  if (is_inert_ || !link_->outline().nodes.Update(node.name, EncodeNode(node))) return;
+  const std::scoped_lock lock(mutex_);
+  part_.nodes.push_back({.name = node.name,
+                         .op = node.op,
+                         .inputs = node.inputs,
+                         .through = node.through,
+                         .is_trained = node.is_trained});
 }
 
 void Recorder::SetSource(const SourceFile& file) {
@@ -133,6 +152,16 @@ void Recorder::NoteCard(std::string_view card) {
 
 void Recorder::NoteSavedInputs(int64_t step, std::string_view path) {
   if (!is_inert_) link_->Tell(EncodeSavedInputs(step, path));
+}
+
+void Recorder::NoteFailure(ToldFailure failure) {
+  if (!is_inert_) link_->TellFailure(std::move(failure));
+}
+
+absl::Status Recorder::Recall(std::string_view earlier_steps) {
+  HP_ASSIGN_OR_RETURN(const rules::EarlierSteps earlier, DecodeEarlierSteps(earlier_steps));
+  if (!is_inert_) settler_.Recall(earlier);
+  return absl::OkStatus();
 }
 
 int64_t Recorder::CountAlarms() {
@@ -246,6 +275,7 @@ bool Recorder::Cut(Outcome outcome, std::optional<LazyPill> overflow) {
   usual_rows_ = std::max(part->rows.size(), usual_rows_ - usual_rows_ / 64);
   part_.rows.reserve(usual_rows_ + usual_rows_ / 8);
   waiting_since_.reset();
+  cut_at_ = Clock::now();
   settler_.Put(std::move(part));
   return std::exchange(is_part_owed_, false);
 }
@@ -265,7 +295,15 @@ void Recorder::CutIfSlow() {
   if (Clock::now() - *waiting_since_ >= longest) CutPending(std::move(lock));
 }
 
-void Recorder::Consume(const std::shared_ptr<Part>& part, Verdict verdict) {
+// Whether the step is taking far longer than the last one, and its rows have stopped coming.
+bool Recorder::HasStalled() {
+  const std::scoped_lock lock(mutex_);
+  const Clock::time_point now = Clock::now();
+  return part_.rows.empty() && now - cut_at_ >= kQuietOfAStall &&
+         now - step_began_at_ >= std::max(kLongestPart, 2 * last_step_took_);
+}
+
+void Recorder::Consume(const std::shared_ptr<Part>& part, const Verdict& verdict) {
   using Reason = Schedule::Reason;
   if (verdict.urgency == Urgency::kTurnedBad || part->trend.divergence) {
     schedule_.RequestBurst(Reason::kTurnedBad);
@@ -274,9 +312,12 @@ void Recorder::Consume(const std::shared_ptr<Part>& part, Verdict verdict) {
   }
   if (verdict.has_first_suspicion) schedule_.RequestBurst(Reason::kSuspicion);
 
-  link_->Put(part, verdict.urgency);
+  const std::vector<Finding> confirmed = link_->Put(part, verdict);
   if (excerpt_.Note(part, verdict.urgency) && reports_bad_steps_) mailbox_->PostBadStep(part->step);
   if (excerpt_.is_due()) mailbox_->PostDiagnosis();
+  for (const Finding& finding : confirmed) {
+    if (finding.kind != Divergence::kKind) mailbox_->PostWarning(finding);  // That gets a report.
+  }
 }
 
 }  // namespace healthpill::recorder

@@ -2,6 +2,7 @@
 //
 //   Recorder ──parts──► Settler ──► Link ──batches──► a rank's file, or Python's gRPC stream
 //       ▲                  ├──► Excerpt, for the trainer's own diagnosis
+//       │                  ├──► Mailbox, with the rules' warnings
 //       └──── Schedule ◄───┘
 //
 // A part whose pills are all known is judged by the thread that cuts it, so that an alarm always
@@ -41,8 +42,10 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
     std::filesystem::path file;  // If it is empty, the owner sends what link() gives.
     int64_t first_step = 0;
     bool allows_light_steps = false;  // There are none with `every` or `include` in any case.
-    bool reports_bad_steps = false;   // To the mailbox, which must then have a reader.
-    bool is_disabled = false;         // Then it only keeps the step's number.
+    // Of the steps that a Retention does not choose. It needs a file, and no `send_every` either.
+    bool allows_summaries = false;
+    bool reports_bad_steps = false;  // To the mailbox, which must then have a reader.
+    bool is_disabled = false;        // Then it only keeps the step's number.
   };
 
   explicit Recorder(const Options& options);
@@ -54,6 +57,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   bool is_light() const { return is_light_; }        // It is fixed when the step begins.
   bool has_light_steps() const { return schedule_.has_light_steps(); }
   bool is_sealed() const { return is_sealed_; }
+  bool has_had_rows() const { return has_had_rows_; }
   bool Watches(int64_t step) const { return !is_sealed_ && step % every_ == 0; }
 
   // Overrules `every`, until the next step begins.
@@ -83,6 +87,10 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   void NoteBlindSpot(std::string_view sentence);
   void NoteCard(std::string_view card);
   void NoteSavedInputs(int64_t step, std::string_view path);
+  void NoteFailure(ToldFailure failure);
+
+  // Shows the rules an encoded healthpill.v1.EarlierSteps, before the first step of a resumed run.
+  absl::Status Recall(std::string_view earlier_steps);
 
   // How often something has spiked or turned bad, as far as pills have been judged.
   int64_t CountAlarms();
@@ -129,7 +137,8 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
 
   void CutPending(std::unique_lock<std::mutex> lock);
   void CutIfSlow();
-  void Consume(const std::shared_ptr<Part>& part, Verdict verdict);
+  bool HasStalled();
+  void Consume(const std::shared_ptr<Part>& part, const Verdict& verdict);
 
   const int64_t every_;
   const bool reports_bad_steps_;
@@ -143,6 +152,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   std::atomic<int64_t> step_;
   std::atomic<bool> is_watching_ = false;
   std::atomic<bool> is_light_ = false;
+  std::atomic<bool> has_had_rows_ = false;
   std::atomic<bool> is_sealed_;
   std::atomic<bool> is_inert_;      // Disabled or disowned. Then no lock is ever taken.
   std::shared_ptr<Recorder> self_;  // Once it is disowned.
@@ -152,6 +162,9 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   bool is_part_owed_ = false;                       // Whether a device has a share in it.
   std::optional<Clock::time_point> waiting_since_;  // When the ticker first saw its rows.
   size_t usual_rows_ = 0;                           // In a large part.
+  Clock::time_point step_began_at_ = Clock::now();
+  Seconds last_step_took_{0};
+  Clock::time_point cut_at_ = Clock::now();
   bool is_step_open_ = false;
   bool has_step_parts_ = false;
   // By name, a bit for each role and set of kinds that Add has seen.

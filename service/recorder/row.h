@@ -24,7 +24,8 @@ struct Row {
   int64_t wall_time_us = 0;                    // The caller sets it.
   std::variant<Reading, std::string> reading;  // Or why there is none.
   std::shared_ptr<const LazyPill> scale;       // Of the loss scale, if that is still on the tensor.
-  bool is_gated = false;  // It is left out if its pill was skipped, or never comes.
+  bool is_gated = false;   // It is left out if its pill was skipped, or never comes.
+  bool is_logged = false;  // The loss, or something that the user has logged.
 
   // Null if it has none.
   const LazyPill* pill() const {

@@ -11,8 +11,13 @@ constexpr int64_t kMostCausesOfALine = 256;
 
 }  // namespace
 
-Settler::Settler(bool has_light_steps, Consumer consumer)
-    : consumer_(std::move(consumer)), triage_(has_light_steps) {}
+Settler::Settler(bool has_light_steps, bool makes_summaries, Consumer consumer)
+    : consumer_(std::move(consumer)), triage_(has_light_steps, makes_summaries) {}
+
+void Settler::Recall(const rules::EarlierSteps& earlier) {
+  const std::scoped_lock lock(settling_);
+  triage_.Recall(earlier);
+}
 
 void Settler::Put(std::shared_ptr<Part> part) {
   const std::scoped_lock lock(queue_mutex_);
@@ -49,6 +54,8 @@ void Settler::SettleOldest(const std::shared_ptr<Part>& part) {
   if (part->ends_step() || !part->rows.empty() || !part->answers.empty() || !part->probes.empty()) {
     AssignOrders(*part);
     consumer_(part, triage_.Judge(*part));
+  } else {
+    triage_.Judge(*part);  // For its nodes.
   }
   const std::scoped_lock lock(queue_mutex_);
   queue_.pop_front();

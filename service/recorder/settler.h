@@ -20,9 +20,11 @@ namespace healthpill::recorder {
 class Settler {
  public:
   // Gets each part, one at a time, on whichever thread has settled it.
-  using Consumer = std::function<void(const std::shared_ptr<Part>&, Verdict)>;
+  using Consumer = std::function<void(const std::shared_ptr<Part>&, const Verdict&)>;
 
-  Settler(bool has_light_steps, Consumer consumer);
+  Settler(bool has_light_steps, bool makes_summaries, Consumer consumer);
+
+  void Recall(const rules::EarlierSteps& earlier);
 
   // Does not wait for another thread's settling.
   void Put(std::shared_ptr<Part> part);

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
+#include <vector>
 
 namespace healthpill::recorder {
 
@@ -23,6 +25,7 @@ struct Trainer {
   int64_t start_time_us = 0;
   int32_t pid = 0;
   std::string pid_space;
+  std::vector<std::pair<std::string, uint64_t>> earlier_files;  // Their ids and sizes.
 };
 
 }  // namespace healthpill::recorder

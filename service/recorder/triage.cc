@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "service/model/skipped_steps.h"
+#include "service/rules/loss_spike.h"
+
 namespace healthpill::recorder {
 namespace {
 
@@ -21,12 +24,18 @@ Verdict Triage::Judge(Part& part) {
     sequence_.clear();
     place_in_sequence_ = 0;
   }
-  has_had_a_light_step_ |= part.is_light;
   Verdict verdict;
   for (const Row& row : part.rows) {
     if (row.pill() != nullptr) JudgeRow(part, row, verdict);
   }
-  if (part.ends_step()) verdict.urgency = std::max(verdict.urgency, EndStep(part));
+  if (verdict.urgency == Urgency::kTurnedBad) {
+    verdict.alarm = Alarm::kFailure;
+  } else if (verdict.urgency == Urgency::kSuspect || verdict.has_first_suspicion) {
+    verdict.alarm = Alarm::kMinor;
+  }
+  const std::optional<rules::CheckedStep> checked = checker_.Check(part, verdict.findings);
+  if (makes_summaries_) summarizer_.Add(part);
+  if (part.ends_step()) EndStep(part, checked, verdict);
   return verdict;
 }
 
@@ -49,12 +58,6 @@ void Triage::JudgeRow(const Part& part, const Row& row, Verdict& verdict) {
   Tensor& tensor = Find(row.name);
   History& history = tensor.In(row.role);
 
-  tensor.is_activation |= row.role == Role::kActivation;
-  history.is_sentinel |= part.is_light && !row.is_gated;
-  if (CountsForTheLoss(row, tensor)) {
-    if (is_gradient) loss_.AddGradient(pill, row.role == Role::kLocalGradient);
-    if (row.role == Role::kActivation) loss_.AddActivation(*row.name, reading.shape, pill);
-  }
   verdict.has_first_suspicion |= has_light_steps_ && RaisesSuspicion(row.role, dtype, pill, tensor);
 
   const double magnitude = Magnitude(pill);
@@ -77,26 +80,31 @@ bool Triage::RaisesSuspicion(Role role, DType dtype, const Pill& pill, Tensor& t
   return tensor.In(role).suspicion.Note(role, dtype, pill) || is_cut_off;
 }
 
-// The loss and the gradients' norm must come from the same tensors in light steps as in full ones,
-// or each full step would look like a spike. Light steps lack most gradients of activations, so
-// those are left out from the start.
-bool Triage::CountsForTheLoss(const Row& row, Tensor& tensor) const {
-  if (!has_light_steps_) return true;
-  if (IsGradient(row.role) && tensor.is_activation) return false;
-  return !has_had_a_light_step_ || (tensor.In(row.role).is_sentinel && !row.is_gated);
-}
-
-Urgency Triage::EndStep(Part& part) {
+void Triage::EndStep(Part& part, const std::optional<rules::CheckedStep>& checked,
+                     Verdict& verdict) {
   ++ended_steps_;
   place_in_sequence_ = 0;
-  const StepLoss loss = std::exchange(loss_, {});
-  const bool has_spiked = spikes_.Note(loss).has_value();
-  const std::optional<Divergence> divergence = divergence_.Note(part.step, loss);
-  part.trend = {loss.name(), divergence_.rising_since(), divergence};
-  if (part.outcome == Outcome::kHalted) return Urgency::kTurnedBad;
-  const bool is_suspect =
-      has_spiked || divergence_.is_suspect() || part.outcome == Outcome::kSkipped;
-  return is_suspect ? Urgency::kSuspect : Urgency::kHealthy;
+  if (makes_summaries_) {
+    part.summary_of_step = summarizer_.Finish(part, checked ? &checked->totals : nullptr);
+  }
+  const auto raise = [&](Urgency urgency, Alarm alarm) {
+    verdict.urgency = std::max(verdict.urgency, urgency);
+    verdict.alarm = std::max(verdict.alarm, alarm);
+  };
+  if (part.outcome == Outcome::kHalted) raise(Urgency::kTurnedBad, Alarm::kFailure);
+  skips_in_a_row_ = part.outcome == Outcome::kSkipped ? skips_in_a_row_ + 1 : 0;
+  if (skips_in_a_row_ > 0) {
+    raise(Urgency::kSuspect, IsTellingStreak(skips_in_a_row_) ? Alarm::kFailure : Alarm::kMinor);
+  }
+  if (!checked) return;
+  part.trend = {checked->totals.loss.name(), checked->rising_since, checked->divergence};
+  if (checked->divergence) raise(Urgency::kHealthy, Alarm::kFailure);
+  if (std::ranges::count(verdict.findings, rules::LossSpike::kKind, &Finding::kind) > 0) {
+    raise(Urgency::kSuspect, Alarm::kLossSpike);
+  }
+  const bool was_suspect = std::exchange(was_loss_suspect_, checked->is_loss_suspect);
+  if (checked->is_loss_suspect)
+    raise(Urgency::kSuspect, was_suspect ? Alarm::kNone : Alarm::kLossRise);
 }
 
 }  // namespace healthpill::recorder

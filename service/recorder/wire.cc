@@ -20,9 +20,12 @@ enum BatchField : uint8_t {
   kBatchClosing = 9,
   kBatchSavedInputs = 10,
   kBatchTime = 11,
-  kBatchProbes = 12,
   kBatchDivergences = 13,
   kBatchCard = 14,
+  kBatchFindings = 15,
+  kBatchContentsOffset = 16,
+  kBatchContents = 17,
+  kBatchStatus = 18,
 };
 
 enum TensorField : uint8_t {
@@ -82,7 +85,7 @@ void WriteRow(const Row& row, Message& out) {
   if (reading->shard) out.Nest(kTensorShard, [&] { WriteShard(*reading->shard, out); });
 }
 
-// A tensor of a cause or a probe. Without a pill, it is only a name.
+// A tensor of a cause. Without a pill, it is only a name.
 void WriteMention(std::string_view name, Role role, const std::optional<Reading>& reading,
                   Message& out) {
   out.Text(kTensorName, name);
@@ -94,12 +97,20 @@ void WriteMention(std::string_view name, Role role, const std::optional<Reading>
   }
 }
 
+void WriteSummary(const Summary& summary, Message& out) {
+  enum { kInputsDigest = 1, kGradientNorm, kWeightsDigest };
+  out.Fixed32(kInputsDigest, summary.inputs_digest);
+  if (summary.gradient_norm != 0) out.Double(kGradientNorm, summary.gradient_norm);
+  out.Fixed32(kWeightsDigest, summary.weights_digest);
+}
+
 void WriteStep(const Part& part, Message& out) {
-  enum { kNumber = 1, kTensors, kFirstOrder, kOutcome, kIsLight };
+  enum { kNumber = 1, kTensors, kFirstOrder, kOutcome, kIsLight, kSummary };
   out.Integer(kNumber, part.step);
   out.Integer(kFirstOrder, part.first_order);
   out.Integer(kOutcome, part.outcome);
   out.Integer(kIsLight, part.is_light);
+  if (part.summary) out.Nest(kSummary, [&] { WriteSummary(*part.summary, out); });
   for (const Row& row : part.rows) out.Nest(kTensors, [&] { WriteRow(row, out); });
 }
 
@@ -143,15 +154,46 @@ void WriteCause(const Part& part, const Answer& answer, Message& out) {
   }
 }
 
-void WriteProbe(const ProbeReadings& probe, Message& out) {
-  enum { kStep = 1, kKind, kTensors, kLossFunction, kActivation };
-  out.Integer(kStep, probe.step);
-  out.Integer(kKind, probe.kind);
-  for (const auto& tensor : probe.tensors) {
-    out.Nest(kTensors, [&] { WriteMention(tensor.first, Role::kOther, tensor.second, out); });
-  }
-  out.Text(kLossFunction, probe.loss_function);
-  out.Text(kActivation, probe.activation);
+void WriteFinding(const Finding& finding, Message& out) {
+  enum { kKind = 1, kTensor, kRole, kFoundStep, kOrder, kFirstStep, kLastStep, kHasEnded };
+  enum { kIsConfirmed = 9, kEvidence };
+  out.Text(kKind, finding.kind);
+  out.Text(kTensor, finding.tensor);
+  out.Integer(kRole, NumberOf(finding.role));
+  out.Integer(kFoundStep, finding.found_step);
+  out.Integer(kOrder, finding.order);
+  out.Integer(kFirstStep, finding.first_step);
+  out.Integer(kLastStep, finding.last_step.value_or(0));
+  out.Integer(kHasEnded, finding.last_step.has_value());
+  out.Integer(kIsConfirmed, finding.is_confirmed);
+  out.Text(kEvidence, finding.evidence);
+}
+
+void WriteDrops(const Drops& drops, Message& out) {
+  enum { kSteps = 1, kTensors };
+  out.Integer(kSteps, drops.steps);
+  out.Integer(kTensors, drops.records);
+}
+
+void WriteFailure(const ToldFailure& failure, Message& out) {
+  enum { kStep = 1, kTensor, kRole, kIsDivergence, kWhy, kSource };
+  out.Integer(kStep, failure.origin.step);
+  out.Text(kTensor, failure.origin.tensor);
+  out.Integer(kRole, NumberOf(failure.origin.role));
+  out.Integer(kIsDivergence, failure.is_divergence);
+  out.Text(kWhy, failure.why);
+  if (failure.source) out.Nest(kSource, [&] { WriteFrame(*failure.source, out); });
+}
+
+void WriteStepRange(const StepRange& range, Message& out) {
+  enum { kStep = 1, kCount, kRecords, kBadRecords, kPattern };
+  Part first{.step = range.first, .outcome = range.outcome, .is_light = range.is_light};
+  if (range.is_summary) first.summary.emplace();
+  out.Nest(kStep, [&] { WriteStep(first, out); });
+  out.Integer(kCount, range.count);
+  out.Integer(kRecords, range.counts.records);
+  out.Integer(kBadRecords, range.counts.bad_records);
+  out.Integer(kPattern, range.counts.pattern);
 }
 
 void WriteDivergence(std::string_view loss, const Divergence& divergence, Message& out) {
@@ -175,12 +217,11 @@ std::string BatchWith(BatchField field, Write write) {
 
 }  // namespace
 
-std::string EncodePart(const Part& part, std::span<const ProbeReadings> probes) {
+std::string EncodePart(const Part& part) {
   Message out;
   for (const Answer& answer : part.answers) {
     out.Nest(kBatchCauses, [&] { WriteCause(part, answer, out); });
   }
-  for (const ProbeReadings& probe : probes) out.Nest(kBatchProbes, [&] { WriteProbe(probe, out); });
   if (const LossTrend& trend = part.trend; trend.divergence) {
     out.Nest(kBatchDivergences, [&] { WriteDivergence(trend.loss, *trend.divergence, out); });
   }
@@ -189,8 +230,9 @@ std::string EncodePart(const Part& part, std::span<const ProbeReadings> probes) 
 }
 
 std::string EncodeTrainer(const Trainer& trainer) {
-  enum { kRun = 1, kFallbackRun, kRank, kId, kEvery, kSendEvery, kInclude, kCloses, kRanks };
-  enum { kStartTime = 10, kPid, kPidSpace, kHost, kProcess };
+  enum { kRun = 1, kFallbackRun, kRank, kId, kEvery, kSendEvery, kInclude };
+  enum { kRanks = 9, kStartTime, kPid, kPidSpace, kHost, kProcess, kRunsRules, kEarlierFiles };
+  enum { kEarlierId = 1, kEarlierSize };
   return BatchWith(kBatchTrainer, [&](Message& out) {
     out.Text(kRun, trainer.run);
     out.Text(kFallbackRun, trainer.fallback_run);
@@ -199,13 +241,19 @@ std::string EncodeTrainer(const Trainer& trainer) {
     out.Integer(kEvery, trainer.every);
     out.Integer(kSendEvery, trainer.send_every);
     out.Text(kInclude, trainer.include);
-    out.Integer(kCloses, true);
     out.Integer(kRanks, trainer.ranks);
     out.Integer(kStartTime, trainer.start_time_us);
     out.Integer(kPid, trainer.pid);
     out.Text(kPidSpace, trainer.pid_space);
     out.Text(kHost, trainer.host);
     out.Text(kProcess, trainer.process);
+    out.Integer(kRunsRules, true);
+    for (const auto& file : trainer.earlier_files) {
+      out.Nest(kEarlierFiles, [&] {
+        out.Text(kEarlierId, file.first);
+        out.Integer(kEarlierSize, file.second);
+      });
+    }
   });
 }
 
@@ -256,17 +304,57 @@ std::string EncodeSavedInputs(int64_t step, std::string_view path) {
   });
 }
 
-std::string EncodeStatus(const Drops& drops, bool is_closing) {
-  enum { kSteps = 1, kTensors };
+std::string EncodeFindings(std::span<const Finding> findings) {
   Message out;
-  if (drops.records > 0) {
-    out.Nest(kBatchDrops, [&] {
-      out.Integer(kSteps, drops.steps);
-      out.Integer(kTensors, drops.records);
-    });
-  }
+  for (const Finding& each : findings) out.Nest(kBatchFindings, [&] { WriteFinding(each, out); });
+  return std::move(out).bytes();
+}
+
+std::string EncodeStatus(const Drops& drops, bool is_closing) {
+  Message out;
+  if (drops.records > 0) out.Nest(kBatchDrops, [&] { WriteDrops(drops, out); });
   out.Integer(kBatchClosing, is_closing);
   return std::move(out).bytes();
+}
+
+std::string EncodeResumption(std::string_view introduction, int64_t step) {
+  enum { kStep = 2 };  // The trainer has the same number as in a batch.
+  Message out;
+  out.Integer(kStep, step);
+  return std::string(introduction) + std::move(out).bytes();
+}
+
+std::string EncodeFileStatus(const Drops& drops, bool is_closing,
+                             std::span<const std::string> losses,
+                             const std::optional<ToldFailure>& failure) {
+  enum { kTime = 1, kDrops, kClosing, kLosses, kFailure };
+  return BatchWith(kBatchStatus, [&](Message& out) {
+    out.Integer(kTime, NowInMicroseconds());
+    out.Nest(kDrops, [&] { WriteDrops(drops, out); });
+    out.Integer(kClosing, is_closing);
+    for (const std::string& sentence : losses) out.Element(kLosses, sentence);
+    if (failure) out.Nest(kFailure, [&] { WriteFailure(*failure, out); });
+  });
+}
+
+std::string EncodeContentsOffset(uint64_t offset) {
+  Message out;
+  out.Integer(kBatchContentsOffset, offset);
+  return std::move(out).bytes();
+}
+
+std::string EncodeContents(const Section& section) {
+  enum { kSections = 1 };
+  enum { kBegin = 1, kEnd, kSteps, kNoteOffsets };
+  return BatchWith(kBatchContents, [&](Message& out) {
+    out.Nest(kSections, [&] {
+      out.Integer(kBegin, section.begin);
+      out.Integer(kEnd, section.end);
+      for (const StepRange& each : section.steps)
+        out.Nest(kSteps, [&] { WriteStepRange(each, out); });
+      out.Integers(kNoteOffsets, section.note_offsets);
+    });
+  });
 }
 
 }  // namespace healthpill::recorder

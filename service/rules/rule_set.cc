@@ -70,6 +70,7 @@ class RuleSet::State {
 
   void Add(const auto& /*of_no_concern*/, std::vector<Entry>& /*found*/) {}
 
+  std::optional<CheckedStep> TakeCheckedStep() { return std::exchange(latest_, std::nullopt); }
   Purposes& purposes() { return purposes_; }
   bool has_begun() const { return first_step_.has_value(); }
 
@@ -84,6 +85,7 @@ class RuleSet::State {
     replay(earlier.latest);
     if (divergence_.has_diverged()) divergence_.ForgetRecentSteps();
     open_ = {};
+    latest_.reset();
     for (Tensor& tensor : tensors_) tensor.open = {};
     first_step_.reset();
     records_by_graph_.clear();
@@ -223,7 +225,9 @@ class RuleSet::State {
                      found);
       }
     });
-    if (const auto divergence = divergence_.Note(totals.step, totals.loss)) {
+    const std::optional<Divergence> divergence = divergence_.Note(totals.step, totals.loss);
+    latest_ = {totals, divergence, divergence_.rising_since(), divergence_.is_suspect()};
+    if (divergence) {
       found.emplace_back(ToFinding(*divergence, loss_name_));
       found.emplace_back(RecoveryFact(*divergence));
     }
@@ -258,6 +262,7 @@ class RuleSet::State {
   DivergenceDetector divergence_;
   OpenFindings open_;
   std::string loss_name_ = "loss";
+  std::optional<CheckedStep> latest_;
 
   // A batch brings the records of many steps before it describes any of them.
   std::map<int64_t, PendingStep> pending_;
@@ -279,6 +284,7 @@ void RuleSet::Add(const Entry& entry, std::vector<Entry>& found) {
 }
 
 void RuleSet::Recall(const EarlierSteps& earlier) { state_->Recall(earlier); }
+std::optional<CheckedStep> RuleSet::TakeCheckedStep() { return state_->TakeCheckedStep(); }
 Purposes& RuleSet::purposes() { return state_->purposes(); }
 bool RuleSet::has_begun() const { return state_->has_begun(); }
 bool RuleSet::is_full() const { return state_->is_full(); }

@@ -4,15 +4,27 @@
 #include <memory>
 #include <vector>
 
+#include "service/model/loss/divergence.h"
 #include "service/model/record.h"
 #include "service/rules/purposes.h"
+#include "service/rules/totals.h"
 
 namespace healthpill::rules {
 
 // What a resumed trainer had done before: records and steps, in order.
 struct EarlierSteps {
-  std::vector<Entry> first;   // The loss of the run's first steps.
-  std::vector<Entry> latest;  // The loss of its latest steps, and all of the very last.
+  // The loss of the run's first steps, and of its latest. Of the last few that were kept whole,
+  // there is everything.
+  std::vector<Entry> first;
+  std::vector<Entry> latest;
+};
+
+// What the rules made of a training step as a whole.
+struct CheckedStep {
+  Totals totals;
+  std::optional<Divergence> divergence;  // If one was found in it, or has ended.
+  std::optional<int64_t> rising_since;   // These two are as the DivergenceDetector's.
+  bool is_loss_suspect = false;
 };
 
 // For one thread at a time.
@@ -28,6 +40,9 @@ class RuleSet {
   // Warms the rules up on stored steps, whose findings are stored already. Those that still hold
   // are made anew, but for a divergence, which the diagnosis follows across the restart.
   void Recall(const EarlierSteps& earlier);
+
+  // Of the latest step that was checked, and only once.
+  std::optional<CheckedStep> TakeCheckedStep();
 
   Purposes& purposes();
   bool has_begun() const;  // Whether it has had a record.

@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "service/model/fingerprint.h"
+
 namespace healthpill::rules {
 
 void Batch::Add(const Record& record) {
@@ -51,6 +53,11 @@ void Totals::Add(const Record& record, Purpose purpose, bool is_inner_gradient) 
   if (purpose == Purpose::kData) batch.Add(record);
   if (record.role == Role::kActivation && record.shape) {
     loss.AddActivation(record.tensor, *record.shape, pill, purpose == Purpose::kObjective);
+  }
+  if (purpose == Purpose::kTrained && record.role == Role::kWeight) {
+    weights_digest +=
+        Fingerprint(pill.negative, pill.positive, std::bit_cast<uint64_t>(pill.min + 0.0),
+                    std::bit_cast<uint64_t>(pill.max + 0.0));
   }
   if (!IsFloating(*record.dtype)) return;
   if (!learning_rate && IsLearningRate(record)) learning_rate = pill.mean;

@@ -42,6 +42,7 @@ struct Totals {
   StepLoss loss;
   std::optional<double> learning_rate;
   Batch batch;
+  uint64_t weights_digest = 0;  // Of the trained ones, by the figures that every backend agrees on.
   NarrowGradients narrow_gradients;
   // Of weights that no earlier step has had: also how many values they have, and the untrained
   // ones.

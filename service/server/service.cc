@@ -7,6 +7,7 @@
 #include "kernels/status_macros.h"
 #include "service/diagnosis/report/terminal.h"
 #include "service/diagnosis/rules/checker.h"
+#include "service/diagnosis/rules/earlier_steps.h"
 #include "service/ingest/native/services.h"
 #include "service/server/files.h"
 #include "service/server/metrics.h"
@@ -43,6 +44,13 @@ absl::StatusOr<GrpcAddresses> PlanAddresses(const ServeOptions& options, const s
     HP_ASSIGN_OR_RETURN(secure.key, ReadFile(tls.key));
   }
   return addresses;
+}
+
+absl::StatusOr<rules::EarlierSteps> EarlierStepsIn(const store::Location& location,
+                                                   const Attempt& resumed, int64_t step) {
+  HP_ASSIGN_OR_RETURN(const auto reader, store::OpenReader(location));
+  HP_ASSIGN_OR_RETURN(const auto attempts, reader->AttemptsOf(resumed.run));
+  return diagnosis::LoadEarlierSteps(*reader, attempts, resumed, step);
 }
 
 }  // namespace
@@ -94,7 +102,8 @@ absl::Status Service::OpenStore() {
 
 absl::Status Service::Listen(const GrpcAddresses& addresses) {
   HP_RETURN_IF_ERROR(site_.ChooseToken(options_.site.store.logdir));
-  const native::Backend native{*engine_, *writer_, *trainers_, debugger_};
+  const native::Backend native{*engine_, *writer_, *trainers_, debugger_,
+                               std::bind_front(EarlierStepsIn, options_.site.store)};
   const tfdbg::Backend tfdbg{*engine_, *writer_, *roster_, debugger_};
   HP_ASSIGN_OR_RETURN(
       grpc_,

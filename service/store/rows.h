@@ -28,11 +28,19 @@ StoredAttempt ReadAttempt(Row& row) {
 inline constexpr std::string_view kStepColumns =
     "step, iteration, global_step, graph, ended, skipped, filtered, records, bad_records, pattern";
 
+// The column `filtered`.
+inline uint8_t FilteredColumn(const Step& step) {
+  return step.is_summary ? 2 : step.filtered ? 1 : 0;
+}
+
 template <class Row>
 StoredStep ReadStep(Row& row) {
-  return {{row.Int(), row.Int(), row.OptionalInt(), row.OptionalInt(), row.Flag(),
-           row.OptionalFlag(), row.Flag()},
-          {row.Int(), row.Int(), row.Int()}};
+  Step step{row.Int(),         row.Int(),  row.OptionalInt(),
+            row.OptionalInt(), row.Flag(), row.OptionalFlag()};
+  const uint8_t filtered = row.Byte();
+  step.filtered = filtered > 0;
+  step.is_summary = filtered > 1;
+  return {step, {row.Int(), row.Int(), row.Int()}};
 }
 
 inline constexpr std::string_view kNodeColumns = "name, op, inputs, watched, gates, through";

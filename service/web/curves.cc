@@ -7,6 +7,7 @@
 #include <set>
 
 #include "kernels/status_macros.h"
+#include "service/model/summary.h"
 #include "service/rules/tensor_filter.h"
 #include "service/web/listing.h"
 
@@ -59,7 +60,8 @@ std::vector<int64_t> ScalarIds(const store::Tensors& tensors, const Survey& surv
         !survey.is_scalar.contains(name))
       unseen.insert(name);
   }
-  std::set<TensorName> chosen = {{survey.loss, Role::kActivation}};
+  std::set<TensorName> chosen = {{survey.loss, Role::kActivation},
+                                 {std::string(kGradientNorm), Role::kOther}};
   const auto choose = [&](std::vector<TensorName> names, size_t most) {
     std::ranges::stable_sort(names, {}, [](const TensorName& name) { return name.first.size(); });
     for (TensorName& name : names | std::views::take(most)) chosen.insert(std::move(name));
@@ -68,7 +70,7 @@ std::vector<int64_t> ScalarIds(const store::Tensors& tensors, const Survey& surv
   choose({unseen.begin(), unseen.end()}, kMostRareScalars);
   std::vector<int64_t> ids;
   for (const auto& [id, tensor] : tensors) {
-    if (chosen.contains({tensor.tensor, tensor.role})) ids.push_back(id);
+    if (chosen.contains({tensor.tensor, tensor.role}) && !IsDigest(tensor)) ids.push_back(id);
   }
   return ids;
 }
@@ -166,6 +168,11 @@ absl::StatusOr<std::vector<Curve>> LoadCurves(const Subject& subject) {
     }
     if (const auto norm = sums.gradient_norm())
       curves[0].points.push_back({records[0].step, *norm});
+  }
+
+  if (const auto summarized = by_name.extract({std::string(kGradientNorm), Role::kOther})) {
+    std::ranges::copy(summarized.mapped().points, std::back_inserter(curves[0].points));
+    std::ranges::sort(curves[0].points, {}, &Curve::Point::step);
   }
 
   for (Curve& curve : by_name | std::views::values) curves.push_back(std::move(curve));

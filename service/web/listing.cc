@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "kernels/status_macros.h"
+#include "service/model/summary.h"
 #include "service/rules/loss_spike.h"
 #include "service/web/curves.h"
 
@@ -90,6 +91,10 @@ absl::StatusOr<std::vector<int64_t>> TensorsInOrder(const Subject& subject, Step
   HP_ASSIGN_OR_RETURN(const store::Tensors* tensors,
                       subject.reader.TensorsOf(subject.attempt().run));
   AddRareTensors(*tensors, subject.attempts.front().rank == subject.attempts.back().rank, ids);
+  std::erase_if(ids, [&](int64_t id) {
+    const auto tensor = tensors->find(id);
+    return tensor != tensors->end() && (IsDigest(tensor->second) || IsGradientNorm(tensor->second));
+  });
   return ids;
 }
 

@@ -121,7 +121,8 @@ Json MapJson(const Map& map) {
     columns.push_back({{"first", column.steps.first},
                        {"last", column.steps.last},
                        {"harmful", column.harmful},
-                       {"skipped", column.skipped}});
+                       {"skipped", column.skipped},
+                       {"summarized", column.has_only_summaries}});
   }
   Json rows = Json::array();
   for (const std::vector<Cell>& cells : map.rows) {

@@ -40,8 +40,11 @@ absl::StatusOr<std::vector<Sample>> ChooseSamples(store::Reader& reader,
   std::vector<Sample> samples;
   const size_t stride = 1 + (shares.size() / (most + 1));
   for (size_t i = 0; i < shares.size(); i += stride) {
-    const auto fullest = std::ranges::max_element(shares[i], {}, &store::StoredStep::records);
-    samples.push_back({timeline.KeyOf(fullest->number), i, std::min(stride, shares.size() - i)});
+    const size_t count = std::min(stride, shares.size() - i);
+    const StepSpan steps(shares[i].data(),
+                         shares[i + count - 1].data() + shares[i + count - 1].size());
+    const auto fullest = std::ranges::max_element(steps, {}, &store::StoredStep::records);
+    samples.push_back({timeline.KeyOf(fullest->number), i, count});
   }
   for (size_t i = 0; i < shares.size() && samples.size() < 2 * (most + 1); ++i) {
     const auto step = found.lower_bound(shares[i].front().number);

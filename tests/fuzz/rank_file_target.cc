@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_split.h"
 #include "proto/healthpill/v1/collector.pb.h"
+#include "service/ingest/files/contents.h"
 #include "service/ingest/files/frames.h"
 #include "service/ingest/native/tensor.h"
 #include "service/model/cause.h"
@@ -73,7 +74,7 @@ void CheckRankFile(const std::string& input) {
       continue;
     }
     v1::Batch batch;
-    sound_frames += batch.ParseFromString(part) && batch.has_trainer() ? 1 : 0;
+    sound_frames += batch.ParseFromString(part) ? 1 : 0;
     bytes += FrameOf(part);
   }
 
@@ -91,6 +92,14 @@ void CheckRankFile(const std::string& input) {
     Translate(batch);
   }
   Require(sound_frames == 0 || can_mislead, "junk costs no sound frame");
+
+  uint64_t end = 0;
+  for (const v1::Section& section : files::ReadContents(reader)) {
+    Require(
+        end <= section.begin() && section.begin() < section.end() && section.end() <= bytes.size(),
+        "sections follow each other, within the file");
+    end = section.end();
+  }
 }
 
 std::string SeedBatch() {
@@ -105,6 +114,7 @@ std::string SeedBatch() {
   probe.set_kind(v1::PROBE_KIND_LOSS);
   *probe.add_tensors() = tensor;
   *batch.add_causes()->mutable_output() = tensor;
+  batch.mutable_contents()->add_sections()->set_end(20);
   return batch.SerializeAsString();
 }
 

@@ -19,6 +19,7 @@ SLOWEST_FILES = {
     "test_cases.py",
     "test_emulated_gpu.py",
     "test_gpu_bundle.py",
+    "test_long_runs.py",
     "test_manual.py",
     "test_stacks.py",
     "test_torch_compile.py",

@@ -125,5 +125,5 @@ def count(forwarder, steps):
 
 def assert_counted(url, steps):
     assert [pill["max"] for pill in pills(url)] == list(range(steps * WIDTH))
-    (row,) = read(url, "runs").splitlines()[1:]
+    (row,) = (line for line in read(url, "runs").splitlines()[1:] if "without closing" not in line)
     assert row.split()[:6] == ["0", "0", str(steps), f"0..{steps - 1}", str(steps * WIDTH), "0"]

@@ -37,7 +37,7 @@ def batches_in(data):
         magic, size, raw_size, crc, header_crc = struct.unpack_from("<4sIIII", data)
         payload = data[20 : 20 + size]
         assert (magic, crc, header_crc) == (
-            b"\x89HP\x01",
+            b"\x89HP\x02",
             zlib.crc32(payload),
             zlib.crc32(data[:16]),
         )
@@ -49,7 +49,7 @@ def batches_in(data):
 
 def frames(values, rank=0, run="r", start=1, closing=True, **trainer):
     """One for each value of a tensor, from a trainer of long ago."""
-    trainer |= {"run": run, "rank": rank, "id": f"{run}{start}", "closes": True}
+    trainer |= {"run": run, "rank": rank, "id": f"{run}{start}"}
     found = []
     for step, value in enumerate(values):
         pill = (
@@ -221,11 +221,11 @@ def test_the_page_follows_files_that_are_mended_cut_replaced_or_removed(files, p
 
 def test_a_file_that_cannot_be_read_is_named_and_its_rank_is_missed(files):
     write(files, "a", frames([1.0], ranks=3))
-    write(files, "b", [frame(version=2, trainer={"run": "r", "rank": 1, "id": "x"})])
+    write(files, "b", [frame(version=3, trainer={"run": "r", "rank": 1, "id": "x"})])
     write(files, "c", [b"no frames in this file at all"])
     result = files.command("diagnose")
     assert "as far as it could be seen: 1 step on 1 of 3 ranks" in result.stdout
-    assert re.search(r"b.pills.*version 2.*upgrade.*\n.*c.pills.*no rank's file", result.stderr)
+    assert re.search(r"b.pills.*version 3.*upgrade.*\n.*c.pills.*no rank's file", result.stderr)
 
 
 def test_jobs_that_share_a_name_are_both_diagnosed_if_they_overlap(files):

@@ -45,7 +45,8 @@ def test_a_trainer_that_is_killed_at_its_nan_has_told_of_it(store, tmp_path, how
 def test_sigterm_sends_even_the_steps_that_were_held_back(store, tmp_path):
     run_program("killed SIGTERM healthy", tmp_path, -signal.SIGTERM, **store.variables)
     assert last_headline(store).startswith(
-        "Run killed is healthy up to step 5, where rank 0 stopped without closing"
+        "Run killed is healthy before step 5, which began, showed no loss and never ended; "
+        "rank 0 stopped without closing: 6 steps"
     )
     assert "stopped without closing" in store.command("runs").stdout
 

@@ -43,6 +43,7 @@ def test_raw_tensors_pills_and_rejects_are_each_counted(serve):
     server = serve("--device", "cpu")
     whole = {"name": "x", "dtype": "float32", "shape": [1000], "data": bytes(4000)}
     send(server, {"steps": [{"tensors": [whole, whole, whole | {"data": b"short"}]}]})
+    wait_until(lambda: "queue_depth" not in nonzero(server))
     counts = nonzero(server)
     assert 8000 <= counts.pop("bytes_total cpu") <= 8005
     assert counts == {"pills_total cpu": 2, "records_total": 2, "rejects_total": 1}
@@ -51,7 +52,7 @@ def test_raw_tensors_pills_and_rejects_are_each_counted(serve):
     with healthpill.Client(server.address) as client:
         for step in range(5):
             client.log(step, {"x": np.ones(100)})
-    assert scrape(server) == before | {"records_total": 7}
+    wait_until(lambda: scrape(server) == before | {"records_total": 7})
 
 
 def test_a_run_goes_wrong_once_whatever_its_ranks_and_steps(serve):

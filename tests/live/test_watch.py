@@ -148,14 +148,18 @@ def test_all_models_of_a_process_are_judged_and_the_first_failure_is_the_verdict
 
 def test_a_logdir_that_stalls_does_not_hold_the_job(files):
     """A lease stalls each `open` of the file for 45 seconds, and tells its holder by SIGURG."""
-    program = "import healthpill; healthpill.Client().log(0, {'loss': 1}); raise SystemExit(3)"
+    program = """if True:
+        import os
+        os.chdir(os.environ["HEALTHPILL_LOGDIR"])
+        os.rename("other.pills", f"rank0-{os.environ['HEALTHPILL_WATCH_ID']}.pills")
+        raise SystemExit(3)"""
     files.logdir.mkdir(exist_ok=True)
     with open(files.logdir / "other.pills", "wb") as other:
         fcntl.fcntl(other, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(other, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         result = watch(files, "-c", program)
     assert result.returncode == 3
-    assert "so there is no verdict" in result.stderr
+    assert "could not be read in 15 seconds" in result.stderr
 
 
 @pytest.fixture(scope="module")
@@ -281,8 +285,12 @@ def test_under_fsdp2_one_rank_reports_and_a_missing_rank_is_suspected(files):
     assert steps_of(files, "", r"^0\.weight$", "local_gradient") == 2 * list(range(7))
 
     (culprit,) = files.logdir.glob("*/rank1-*.pills")
+    _, status, *_ = (each.start() for each in re.finditer(b"\x89HP", culprit.read_bytes()))
+    with culprit.open("r+b") as file:  # It had said nothing before it was killed.
+        file.seek(status)
+        file.write(bytes(20))
     while (report := files.diagnose())["origin"]["rank"] == 1:
-        os.truncate(culprit, culprit.read_bytes().rindex(b"\x89HP\x01"))
+        os.truncate(culprit, culprit.read_bytes().rindex(b"\x89HP"))
     assert report["missing_ranks"] == [1]
     assert report["origin"]["source"] is None
     assert report["report"]["headline"].endswith(

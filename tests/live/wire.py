@@ -110,6 +110,7 @@ def send_events(server, *events):
 
 
 def send_batches(server, *batches):
+    batches = [*batches[:-1], *({"closing": True} | last for last in batches[-1:])]
     replies = call(server, LOG, (Batch(**batch).SerializeToString() for batch in batches))
     return [Acknowledgement.FromString(reply) for reply in replies]
 

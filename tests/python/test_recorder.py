@@ -60,7 +60,7 @@ def test_a_bad_lazy_pill_raises_its_alarm_while_the_trainer_does_nothing(tmp_pat
     [({}, True), ({"detail": "full"}, False), ({"every": 5}, False), ({"include": "x"}, False)],
 )
 def test_a_late_step_is_light_only_by_default(tmp_path, options, is_light):
-    recorder = Recorder(resolve(logdir=tmp_path, **options))
+    recorder = Recorder(resolve(logdir=tmp_path, **options), has_blocks=True)
     for step in range(71):
         recorder.begin_step(step)
         recorder.record("x", Role.ACTIVATION, 1.0)
@@ -113,5 +113,7 @@ def test_ranks_agree_on_a_report_however_many_files_each_has(tmp_path):
     (tmp_path / "job").mkdir()
     for name in ("rank0-a.pills", "rank0-b.pills", "rank1-c.pills", "failure.earlier.json"):
         (tmp_path / "job" / name).touch()
-    boards = [_File(resolve(run="job", rank=rank, logdir=tmp_path), "step3") for rank in (0, 1)]
+    boards = [
+        _File(resolve(run="job", rank=rank, logdir=tmp_path), "failure", "step3") for rank in (0, 1)
+    ]
     assert [board.post(b"mine") for board in boards] == [True, False]

@@ -10,7 +10,7 @@ _LONGEST_SECONDS = 10
 _T = TypeVar("_T")
 
 
-def in_time(work: Callable[[], _T]) -> _T:
+def in_time(work: Callable[[], _T], seconds: float = _LONGEST_SECONDS) -> _T:
     """Raises TimeoutError if it takes too long, and then leaves it running."""
     result: Future[_T] = Future()
 
@@ -26,7 +26,7 @@ def in_time(work: Callable[[], _T]) -> _T:
         thread.start()
     except RuntimeError:  # Python is exiting.
         return work()
-    thread.join(_LONGEST_SECONDS)
+    thread.join(seconds)
     if not result.done():
-        raise TimeoutError(f"the logdir did not answer in {_LONGEST_SECONDS} seconds")
+        raise TimeoutError(f"the logdir did not answer in {seconds} seconds")
     return result.result()

@@ -1,4 +1,4 @@
-"""Lets one rank report a failure that many have seen, with no collective and no lock."""
+"""Lets one rank report what many have seen, with no collective and no lock."""
 
 import collections
 import contextlib
@@ -8,13 +8,14 @@ import time
 from pathlib import Path
 from typing import Any, Protocol
 
+from healthpill import _job
 from healthpill._failure.program import Report
-from healthpill._job import checksum, torch_distributed
 from healthpill._settings import Settings
 
 _POLL_SECONDS = 0.25
+_FAILURE, _WARNING = "failure", ".warned"
 
-_elections: collections.Counter[tuple[str, str]] = collections.Counter()  # By run and failure.
+_elections: collections.Counter[tuple[str, str]] = collections.Counter()  # By run and subject.
 
 
 class _Board(Protocol):
@@ -26,16 +27,21 @@ class _Board(Protocol):
 
 
 @functools.cache
-def count_earlier_reports(folder: Path) -> int:
+def count_earlier(folder: Path, kind: str) -> int:
     """A job that is started again may fail at the same step. Its ranks count the reports before
     they train, and so agree however many of them there were before."""
-    return sum(1 for _ in folder.glob("failure.*.json"))
+    return sum(1 for _ in folder.glob(f"{kind}.*.json"))
+
+
+def prepare(folder: Path) -> None:
+    for kind in (_FAILURE, _WARNING):
+        count_earlier(folder, kind)
 
 
 class _File:
-    def __init__(self, settings: Settings, failure: str) -> None:
-        job = f"{checksum(settings.fallback_run)}-{count_earlier_reports(settings.folder)}"
-        self._path = settings.folder / f"failure.{job}-{failure}.json"
+    def __init__(self, settings: Settings, kind: str, subject: str) -> None:
+        job = f"{_job.checksum(_job.name())}-{count_earlier(settings.folder, kind)}"
+        self._path = settings.folder / f"{kind}.{job}-{subject}.json"
 
     def post(self, text: bytes) -> bool:
         with contextlib.suppress(FileExistsError), self._path.open("xb") as file:
@@ -52,9 +58,9 @@ class _File:
 class _Store:
     """That through which torch.distributed's ranks found each other."""
 
-    def __init__(self, settings: Settings, failure: str) -> None:
-        self._store = torch_distributed().distributed_c10d._get_default_store()
-        self._key = f"healthpill/{settings.run}/{failure}"
+    def __init__(self, settings: Settings, kind: str, subject: str) -> None:
+        self._store = _job.torch_distributed().distributed_c10d._get_default_store()
+        self._key = f"healthpill/{settings.run}/{kind}/{subject}"
 
     def post(self, text: bytes) -> bool:
         return bool(self._store.compare_set(self._key, "", text) == text)
@@ -77,16 +83,27 @@ def elect(own: Report, settings: Settings) -> Report:
     origin = own.diagnosis["origin"]
     # Ranks may differ on when a divergence began, and each reports only one.
     failure = "diverged" if own.diagnosis["verdict"] == "diverged" else f"step{origin['step']}"
-    _elections[settings.run, failure] += 1  # Several models in turn may fail alike.
-    failure += f"-{_elections[settings.run, failure]}"
     # With no way to agree, each rank speaks for itself.
     with contextlib.suppress(Exception):
-        board = (_File if settings.logdir else _Store)(settings, failure)
+        board = _open_board(settings, _FAILURE, failure)
         if other := _await_report(board, _head_start_of_others(origin)):
             return other
         if not board.post(json.dumps(own._asdict()).encode()):
             return _await_report(board, 1) or own
     return own
+
+
+def is_first_to_warn(subject: str, settings: Settings) -> bool:
+    if settings.ranks > 1:
+        with contextlib.suppress(Exception):
+            return _open_board(settings, _WARNING, subject).post(str(settings.rank).encode())
+    return True
+
+
+def _open_board(settings: Settings, kind: str, subject: str) -> _Board:
+    _elections[settings.run, subject] += 1  # Several models in turn may fail alike.
+    subject += f"-{_elections[settings.run, subject]}"
+    return (_File if settings.logdir else _Store)(settings, kind, subject)
 
 
 def _head_start_of_others(origin: dict[str, Any]) -> float:

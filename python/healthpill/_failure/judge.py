@@ -7,6 +7,7 @@ import os
 import shlex
 import socket
 import threading
+import time
 import uuid
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from healthpill._diagnosis import printable
 from healthpill._failure import disk, election, program
 from healthpill._failure.inputs import Inputs, KeptInputs
 from healthpill._failure.program import Report
+from healthpill._job import variable
 from healthpill._settings import Settings
 
 _log = logging.getLogger("healthpill")
@@ -45,13 +47,14 @@ class Judge:
         self._working = threading.RLock()  # Guards the rest.
         self._has_finished = not is_active
         self._has_warned = False
+        self._has_failed = False
         self._unraised: Report | None = None
 
     def prepare(self) -> None:
-        """It may wait for the disk."""
+        """Before the first step, which no rank of a job can get far past without the others."""
         if self._settings.logdir and self._settings.ranks > 1:
             with contextlib.suppress(OSError):
-                disk.in_time(lambda: election.count_earlier_reports(self._settings.folder))
+                disk.in_time(lambda: election.prepare(self._settings.folder), seconds=1)
 
     def read(self, mail: _native.Mail) -> None:
         for step in mail.bad_steps:
@@ -68,6 +71,12 @@ class Judge:
             failure = TrainingFailure(_summary(report.diagnosis) if report else otherwise)
             failure.diagnosis = report.diagnosis if report else {"verdict": "nonfinite"}
             raise failure
+
+    def has_failed(self) -> bool | None:
+        """Whether something is not finite, after which all is broken. None while that is open."""
+        with self._working:
+            is_open = not self._has_finished and self._excerpt.has_open_case
+            return None if is_open and not self._has_failed else self._has_failed
 
     def finish(self) -> None:
         self._catch_up(is_last=True)
@@ -110,8 +119,10 @@ class Judge:
             self._excerpt.note_divergence()
         else:
             self._excerpt.note_failure()
+            self._has_failed = True
             inputs = self.inputs.close_case(origin["step"])
         own.diagnosis["run"] = self._name or None
+        self._note_in_own_file(own.diagnosis)
         if inputs and not election.is_victim(origin):
             name = f"rank{origin['rank']}-step{origin['step']}-{uuid.uuid4().hex[:6]}.inputs.pt"
             origin["saved_inputs"] = str(self._settings.folder / name)
@@ -120,12 +131,25 @@ class Judge:
             report = disk.in_time(lambda: election.elect(own, self._settings))
         if report is own:
             _log.error("healthpill: %s", own.text + self._footer(origin, inputs))
+        _leave_for_watch(report)
         self._unraised = report
         if callable(act := self._settings.on_failure):
             try:
                 act(report.diagnosis)
             except Exception:
                 _log.exception("healthpill: the on_failure function has failed")
+
+    def _note_in_own_file(self, diagnosis: dict[str, Any]) -> None:
+        origin = diagnosis["origin"]
+        source = origin["caller"] or origin["source"]
+        self._recorder.note_failure(
+            origin["step"],
+            origin["tensor"],
+            _native.Role[origin["role"].upper()],
+            diagnosis["verdict"] == "diverged",
+            origin["why"] or "",
+            source and (source["file"], source["line"], source["text"] or ""),
+        )
 
     def _footer(self, origin: dict[str, Any], inputs: Inputs | None) -> str:
         lines = []
@@ -149,6 +173,14 @@ class Judge:
             return f"The step's inputs could not be saved: {error}"
         self._recorder.note_saved_inputs(origin["step"], path.name)
         return f"The step's inputs are saved in {path}"
+
+
+def _leave_for_watch(report: Report) -> None:
+    """The folder is there only on the machine where `healthpill watch` runs."""
+    if folder := variable("HEALTHPILL_WATCH_REPORTS"):
+        with contextlib.suppress(OSError):
+            name = f"{time.monotonic_ns():020}.{report.diagnosis['verdict']}"
+            Path(folder, name).write_bytes(report.text.encode())
 
 
 def _write_privately(inputs: Inputs, path: Path) -> None:

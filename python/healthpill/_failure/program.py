@@ -1,4 +1,4 @@
-"""Has the healthpill program diagnose an excerpt, so that there is only one diagnosis."""
+"""Has the healthpill program read for a trainer, so that there is one reader and one diagnosis."""
 
 import json
 import shutil
@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from healthpill._program import program
+from healthpill._program import flags_of, program
+from healthpill._settings import Settings
 
 _LONGEST_SECONDS = 60
 
@@ -24,22 +25,39 @@ def diagnose(rank_file: bytes, only_settled: bool) -> Report | None:
     try:
         Path(folder, "excerpt.pills").write_bytes(rank_file)
         flags = ["--only_settled"] if only_settled else []
-        diagnosis = json.loads(_run(folder, "--format=json", *flags))
+        diagnosis = json.loads(_diagnose(folder, "--format=json", *flags))
         if diagnosis["verdict"] not in ("nonfinite", "diverged"):
             return None
-        return Report(diagnosis, _run(folder))
+        return Report(diagnosis, _diagnose(folder))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _run(folder: str, *flags: str) -> str:
-    result = subprocess.run(
-        [program(), "diagnose", "--logdir", folder, *flags],
+def diagnose_job(settings: Settings) -> dict[str, Any]:
+    """From the files of all its ranks."""
+    return dict(json.loads(_diagnose(settings.folder, "--format=json", f"--run={settings.run}")))
+
+
+def recall(settings: Settings, own_file: Path | None, step: int) -> bytes:
+    """What this rank's files have before the step, for `Recorder.recall`."""
+    if all(each == own_file for each in settings.folder.glob(f"rank{settings.rank}-*.pills")):
+        return b""
+    flags = flags_of(logdir=settings.folder, run=settings.run, rank=settings.rank, step=step)
+    return _run("recall", *flags).stdout
+
+
+def _diagnose(folder: str | Path, *flags: str) -> str:
+    result = _run("diagnose", f"--logdir={folder}", *flags)
+    if not result.stdout:
+        raise RuntimeError(result.stderr.decode(errors="replace").strip())
+    return result.stdout.decode()
+
+
+def _run(*arguments: str) -> "subprocess.CompletedProcess[bytes]":
+    return subprocess.run(
+        [program(), *arguments],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         timeout=_LONGEST_SECONDS,
         start_new_session=True,  # Out of reach of a launcher that is stopping the job.
     )
-    if not result.stdout:
-        raise RuntimeError(result.stderr.decode(errors="replace").strip())
-    return result.stdout.decode()

@@ -19,8 +19,7 @@ def add_callback(call: inspect.BoundArguments) -> None:
         _callbacks.clear()
         first_step = int(model.optimizer.iterations) if getattr(model, "optimizer", None) else 0
         options = _settings.options_of_watch()
-        for only_of_pytorch in ("detail", "ops"):
-            options.pop(only_of_pytorch, None)
+        options.pop("ops", None)  # That is only PyTorch's.
         _callbacks[id(model)] = Callback(first_step=first_step, **options)
     if hasattr(given, "append") and hasattr(given, "callbacks"):  # A CallbackList.
         _callbacks[id(model)].set_model(model)

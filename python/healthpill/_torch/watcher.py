@@ -54,7 +54,8 @@ def watch(
             $HEALTHPILL_ON_FAILURE, or else "report".
         ops: Whether ops are noted, so that a failure has its op, line and reason.
         detail: With "auto", most steps read only what leaves each block of the model, and the rest
-            only if that is news. "full" reads every tensor in every step, in compiled code too.
+            only if that is news; and a file keeps most steps as summaries. "full" reads and keeps
+            every tensor in every step, in compiled code too.
         save_bytes: How much of a failing step's inputs is saved in the logdir; with 0, nothing. By
             default $HEALTHPILL_SAVE_BYTES, or else 64 MiB.
 
@@ -69,14 +70,14 @@ def watch(
     settings = _settings.resolve(
         address,
         run,
-        rank,
-        every,
-        send_every,
-        include,
-        logdir,
-        on_failure,
-        detail,
-        save_bytes,
+        rank=rank,
+        every=every,
+        send_every=send_every,
+        include=include,
+        logdir=logdir,
+        on_failure=on_failure,
+        detail=detail,
+        save_bytes=save_bytes,
         is_of_model=True,
     )
     compiled.note_wrappers_in(model)
@@ -87,7 +88,7 @@ def watch(
         if earlier._model() is model or (earlier._is_automatic and modules & earlier._modules()):
             earlier.close()
     optimizers = [each for wrapper in given for each in stacks.optimizers_in(wrapper)]
-    recorder = Recorder(settings, first_step)
+    recorder = Recorder(settings, first_step, has_blocks=True)
     steps = None if settings.disabled else Steps(recorder, model, optimizers, scaler, ops)
     watcher = _watchers[id(model)] = Watcher(model, optimizers, recorder, steps)
     return watcher

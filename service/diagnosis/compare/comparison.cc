@@ -13,6 +13,7 @@
 #include "service/diagnosis/job_steps.h"
 #include "service/diagnosis/tensor.h"
 #include "service/model/loss/window.h"
+#include "service/model/summary.h"
 
 namespace healthpill::diagnosis {
 namespace {
@@ -181,6 +182,12 @@ class Comparer {
   void CompareRank(const RankStep& a, const RankStep& b) {
     std::vector<Pair> pairs = PairUp(a.records, b.records);
     if (a.step.filtered || b.step.filtered) DropUncertainPairs(a.records, b.records, pairs);
+    // A digest knows no tolerance, and like the norm it is of one rank's share.
+    const bool are_cut_alike = !merges_shards_ && sides_[0].ranks.size() == sides_[1].ranks.size();
+    std::erase_if(pairs, [&](const Pair& pair) {
+      return IsDigest(*pair[0]) ? result_.tolerance > 0 || !are_cut_alike
+                                : IsGradientNorm(*pair[0]) && !are_cut_alike;
+    });
     result_.unmatched[0].pills += std::ssize(a.records) - std::ssize(pairs);
     result_.unmatched[1].pills += std::ssize(b.records) - std::ssize(pairs);
     const auto least_scales = LeastScales(a.records);
@@ -206,7 +213,7 @@ class Comparer {
       if (size > result_.tolerance && IsEarliest(a, record)) {
         result_.first = {{{{*a.attempt, a.step, record}, {*b.attempt, b.step, *pair[1]}}}, size};
       }
-      if (result_.first) NoteDrift(record, size);
+      if (result_.first && !IsDigest(record)) NoteDrift(record, size);
     }
   }
 

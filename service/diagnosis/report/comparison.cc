@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "service/diagnosis/report/phrases.h"
+#include "service/model/summary.h"
 #include "service/text/text.h"
 
 namespace healthpill::diagnosis {
@@ -31,6 +32,7 @@ std::string ComparisonHeadline(const Comparison& comparison) {
 std::string HowItDiffers(const FirstDifference& first) {
   const Record& a = first.sides[0].record;
   const Record& b = first.sides[1].record;
+  if (IsDigest(a)) return ", a digest of their pills, differs";
   if (std::isfinite(first.size)) return fmt::format(" differs by {:.2g} of its size", first.size);
   if (a.shape != b.shape) return " differs in its shape";
   if (NonFiniteCounts(a.summary) != NonFiniteCounts(b.summary))
@@ -100,7 +102,11 @@ Report MakeReport(const Comparison& comparison) {
     report.Add("growth", "Growth", DriftLines(comparison));
     const bool is_rounding =
         first->size < kRoundingOfFloat32 || side.record.dtype != first->sides[1].record.dtype;
-    if (is_rounding && comparison.tolerance == 0) {
+    if (side.step.is_summary || first->sides[1].step.is_summary) {
+      report.Add("hint", "Hint",
+                 {{"only a summary of this step was kept; to get the tensor, run both with "
+                   "--detail full"}});
+    } else if (is_rounding && comparison.tolerance == 0) {
       report.Add(
           "hint", "Hint",
           {{"to look past rounding or a change of precision, give a --tolerance such as 0.05"}});

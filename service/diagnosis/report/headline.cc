@@ -63,6 +63,15 @@ std::string HowFarHealthy(const Diagnosis& diagnosis) {
   const std::string seen = is_partial ? " as far as it could be seen" : "";
   const std::vector<StoppedRank>& stopped = diagnosis.attendance.stopped;
   if (stopped.empty()) return diagnosis.attendance.is_running && !is_partial ? " so far" : seen;
+  const auto begun =
+      std::ranges::find(diagnosis.unfinished, stopped[0].rank, &UnfinishedStep::rank);
+  if (begun != diagnosis.unfinished.end() && !begun->ended) {
+    return fmt::format(
+        "{} before step {}, which began{} and never ended; {} stopped without closing",
+        is_partial ? seen + "," : "", begun->step,
+        begun->has_loss || begun->last_records.empty() ? "" : ", showed no loss",
+        Ranks(StoppedRanks(diagnosis)));
+  }
   return fmt::format(
       "{}{} {} stopped without closing", is_partial ? seen + "," : "",
       stopped[0].step ? fmt::format(" up to step {}, where", *stopped[0].step) : " except that",
@@ -78,11 +87,12 @@ std::string WithWarnings(const Diagnosis& diagnosis) {
 
 std::string Headline(const Diagnosis& diagnosis) {
   const std::string& run = diagnosis.run;
-  if (diagnosis.diverged) {
-    return fmt::format(
-        "Run {} diverged {}{}{}.", run, When(*diagnosis.origin), OfWhichModel(diagnosis),
-        diagnosis.diverged->began_on_one_rank ? ", on " + Ranks({diagnosis.origin->attempt.rank})
-                                              : "");
+  if (diagnosis.verdict == Verdict::kDiverged) {
+    return fmt::format("Run {} diverged {}{}{}.", run, When(*diagnosis.origin),
+                       OfWhichModel(diagnosis),
+                       diagnosis.diverged && diagnosis.diverged->began_on_one_rank
+                           ? ", on " + Ranks({diagnosis.origin->attempt.rank})
+                           : "");
   }
   if (diagnosis.origin) {
     return fmt::format("Run {} went wrong {}{}, {}.", run, When(*diagnosis.origin),

@@ -134,6 +134,7 @@ Json ToJson(const Diagnosis& diagnosis) {
                {"run", TextOrNull(diagnosis.run)},
                {"ranks", diagnosis.ranks},
                {"steps", diagnosis.steps},
+               {"summarized_steps", diagnosis.summarized_steps},
                {"records", diagnosis.records},
                {"rejects", diagnosis.rejects}};
   if (diagnosis.origin) {
@@ -159,6 +160,7 @@ Json ToJson(const Diagnosis& diagnosis) {
             {"tensor", TextOrNull(warning.tensor)},
             {"role", warning.tensor.empty() ? Json() : Json(Name(warning.role))},
             {"message", warning.evidence},
+            {"is_confirmed", warning.is_confirmed},
             {"others", warning.others},
             {"model", warning.model > 0 ? Json(warning.model) : Json()},
             {"cause", TextOrNull(warning.cause)}};

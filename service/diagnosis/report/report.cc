@@ -272,6 +272,12 @@ Lines NoteLines(const Diagnosis& diagnosis) {
   if (diagnosis.verdict != Verdict::kNonFinite) {  // That has them among its caveats.
     for (const std::string& spot : diagnosis.blind_spots) lines.push_back({spot});
   }
+  if (diagnosis.summarized_steps > 0) {
+    lines.push_back(
+        {fmt::format("all steps were checked, and {} of them {} kept as summaries; --detail full "
+                     "keeps every pill",
+                     diagnosis.summarized_steps, diagnosis.summarized_steps == 1 ? "is" : "are")});
+  }
   if (const std::vector<Restart>& restarts = diagnosis.restarts; !restarts.empty()) {
     const std::vector<Restart> latest_first(restarts.rbegin(), restarts.rend());
     lines.push_back({"resumed at " + Abridged(latest_first, kMostListed, [](const Restart& each) {
@@ -294,6 +300,16 @@ Lines NoteLines(const Diagnosis& diagnosis) {
         {Counted(diagnosis.rejects, "message") + " got no record; `healthpill runs` says why"});
   }
   return lines;
+}
+
+void AddToldFailure(const Origin& origin, Report& report) {
+  report.Add("origin", "First bad", {Subject(origin.record, origin.attempt.rank)});
+  Lines caveats = {{"the trainer has found this by itself, and the pills that show it are lost"},
+                   {"the job's log has the trainer's own report"}};
+  for (const std::string& spot : origin.blind_spots) caveats.push_back({spot});
+  report.Add("caveats", "Caveats", std::move(caveats));
+  if (!origin.why.empty()) report.Add("why", "Why", {{origin.why}});
+  if (origin.source) report.Add("source", "Source", SourceLines(*origin.source));
 }
 
 }  // namespace
@@ -349,6 +365,8 @@ Report MakeReport(const Diagnosis& diagnosis) {
     report.Add("possible_causes", "Possible causes", CausesOfNoData(diagnosis));
   if (diagnosis.diverged) {
     AddDivergence(*diagnosis.origin, *diagnosis.diverged, report);
+  } else if (diagnosis.origin && diagnosis.origin->is_told) {
+    AddToldFailure(*diagnosis.origin, report);
   } else if (const std::optional<Origin>& origin = diagnosis.origin) {
     report.Add("origin", origin->blind_spots.empty() ? "Origin" : "First bad",
                OriginLines(*origin));

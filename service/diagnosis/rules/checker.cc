@@ -53,6 +53,7 @@ class Checker {
     StoredSteps stored(store_);
     for (size_t i = 0, count = items.size(); i < count; ++i) {
       const Attempt& attempt = *items[i].attempt;
+      if (attempt.runs_rules) continue;
       if (i == 0 || &attempt != items[i - 1].attempt.get()) rules = &RulesOf(attempt);
       const Entry& entry = items[i].entry;
       if (const auto* record = std::get_if<Record>(&entry); record && !rules->has_begun()) {

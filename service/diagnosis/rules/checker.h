@@ -11,7 +11,7 @@
 namespace healthpill::diagnosis {
 
 // A thread-safe function that takes each group of entries in turn, and appends the findings that
-// began, changed or ended in it.
+// began, changed or ended in it. It passes over the trainers that run the rules themselves.
 //
 // With the store that the entries go to, the rules of a trainer that resumes are first shown what
 // it had done before. That is not done with ClickHouse, which may keep the writer waiting.

@@ -30,11 +30,21 @@ absl::flat_hash_map<int64_t, double> Medians(
   return medians;
 }
 
+// The last few that are no summaries, in their order.
+std::vector<store::StoredStep> LastWholeSteps(const RankSteps& rank, size_t count) {
+  std::vector<store::StoredStep> steps;
+  for (const store::StoredStep& step : rank.training | std::views::reverse) {
+    if (steps.size() == count) break;
+    if (!step.is_summary) steps.insert(steps.begin(), step);
+  }
+  return steps.empty() ? std::vector{rank.training.back()} : steps;
+}
+
 // The last step that most ranks have, on each rank that has it or a later one.
 std::vector<store::StepKey> LastCommonStep(std::span<const RankSteps> ranks) {
   // A last step with no update, as one of an evaluation, has no weights to compare.
   const auto last_iteration = [](const RankSteps& rank) {
-    const auto last = rank.training.last(std::min<size_t>(2, rank.training.size()));
+    const auto last = LastWholeSteps(rank, 2);
     return (last.front().skipped && !last.back().skipped ? last.front() : last.back()).iteration;
   };
   std::vector<int64_t> lasts(ranks.size());
@@ -148,9 +158,7 @@ absl::StatusOr<Job> LoadJob(store::Reader& reader, std::span<const RankSteps> ra
   Job job{ranks};
   if (ranks.size() < 2) return job;
   HP_ASSIGN_OR_RETURN(const std::vector<RankSteps> chosen, ChooseRanks(reader, ranks));
-  const auto recent = [](const RankSteps& rank) {
-    return rank.training.last(std::min(kRecentSteps, rank.training.size()));
-  };
+  const auto recent = [](const RankSteps& rank) { return LastWholeSteps(rank, kRecentSteps); };
   const bool has_light_steps = std::ranges::any_of(chosen, [&](const RankSteps& rank) {
     return std::ranges::any_of(recent(rank), &Step::filtered);
   });

@@ -40,8 +40,9 @@ struct Job {
 
   std::span<const RankSteps> ranks;  // At least one.
   std::span<const Warning> stored;   // What the other rules found.
-  // The first training step, and the last few with the last full one. Of a large job, these hold
-  // only the ranks that stand out most in the last step, and a majority of the most ordinary ones.
+  // The first training step, and the last few that are whole, with the last full one. Of a large
+  // job, these hold only the ranks that stand out most in the last step, and a majority of the most
+  // ordinary ones.
   Tensors first;
   Tensors recent;
   std::map<int64_t, Batches> batches;  // Of the last few, by rank.

@@ -45,6 +45,7 @@ struct Origin {
   std::string saved_inputs;          // The path of a file that has their values.
   bool is_in_first_step = false;
   bool is_from_another_rank = false;
+  bool is_told = false;  // By the trainer, whose pills are lost. Then the record has none.
 
   // Set if it is one of several leaves of a pytree that turned bad in an unknown order: all of
   // those, and the leaves that stayed finite.

@@ -29,6 +29,7 @@ bool HasFewerRecords(std::span<const store::StoredStep> steps, size_t index) {
 // How many records a light step has depends on the blocks that it read. So it is short if it lacks
 // the last tensor of each of the two steps before it.
 absl::StatusOr<bool> IsShort(Detector& detector, size_t index, const Snapshot& now) {
+  if (now.step().is_summary) return !now.step().ended;
   if (!now.is_light()) return HasFewerRecords(detector.steps(), index);
   if (index < 2) return false;
   for (const size_t earlier : {index - 1, index - 2}) {
@@ -43,6 +44,7 @@ absl::StatusOr<bool> IsShort(Detector& detector, size_t index, const Snapshot& n
 std::optional<UnfinishedStep> FindUnfinished(const Snapshot& now, int64_t rank, bool is_short) {
   const std::vector<Record>& records = now.records();
   UnfinishedStep unfinished{rank, now.step().number, now.step().ended};
+  unfinished.has_loss = std::ranges::any_of(records, IsNamedLikeLoss);
   unfinished.last_records.assign(records.end() - std::min(kLastRecords, records.size()),
                                  records.end());
   if (records.empty() || now.step().skipped.has_value()) return std::nullopt;

@@ -23,6 +23,7 @@ struct UnfinishedStep {
   int64_t rank = 0;
   int64_t step = 0;
   bool ended = false;  // If not, it may be still running.
+  bool has_loss = false;
   std::vector<Record> last_records;
   std::vector<StuckOp> stuck;
   std::vector<Record> turned_bad;  // The first few, which have done no harm so far.

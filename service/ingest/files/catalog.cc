@@ -4,12 +4,14 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "service/ingest/files/contents.h"
 #include "service/model/fingerprint.h"
 
 namespace healthpill::files {
 namespace {
 
-constexpr uint64_t kSectionBytes = 64 << 10;
+// Of the frames that no contents list.
+constexpr uint64_t kSectionBytes = 32 << 10;
 
 }  // namespace
 
@@ -50,7 +52,11 @@ class Cataloger::Pass {
   }
 
   void Run(const std::function<void(uint64_t)>& note_offset) && {
-    if (!progress_.rules) progress_.rules = std::make_unique<rules::RuleSet>();
+    if (file_.trainer->runs_rules()) {
+      if (progress_.end == 0) ReadListedSections();
+    } else if (!progress_.rules) {
+      progress_.rules = std::make_unique<rules::RuleSet>();
+    }
     const auto visit = [&](v1::Batch& batch, uint64_t offset, const Piece& frame) {
       NoteFrame(batch, offset, frame);
       note_offset(offset);
@@ -64,17 +70,41 @@ class Cataloger::Pass {
   }
 
  private:
+  // Without decoding more of them than their notes.
+  void ReadListedSections() {
+    are_steps_listed_ = true;
+    for (const v1::Section& section : ReadContents(decoder_.frames())) {
+      for (const v1::StepRange& range : section.steps()) {
+        const store::StoredStep first{native::ToStep(range.step()),
+                                      {range.records(), range.bad_records(), range.pattern()}};
+        catalog_.steps.Add(first, first.number + (range.count() - 1), catalog_.sections.size());
+      }
+      catalog_.sections.push_back({section.begin(), section.end()});
+      for (const uint64_t offset : section.note_offsets()) {
+        decoder_.Decode({offset, offset + 1}, std::bind_front(&Pass::NoteOutline, this));
+      }
+      progress_.end = section.end();
+    }
+    are_steps_listed_ = false;
+  }
+
+  void NoteOutline(const v1::Batch& batch, uint64_t offset, const Piece& frame) {
+    if (!batch.nodes().empty() || !batch.source_files().empty()) {
+      catalog_.outline_frames.push_back({offset, frame.end});
+    }
+  }
+
   void NoteFrame(const v1::Batch& batch, uint64_t offset, const Piece& frame) {
-    progress_.last_frame = offset;
-    progress_.last_checksum = frame.checksum;
+    if (!batch.has_status()) {  // That one is written over.
+      progress_.last_frame = offset;
+      progress_.last_checksum = frame.checksum;
+    }
     std::vector<ByteRange>& sections = catalog_.sections;
     if (sections.empty() || offset - sections.back().begin >= kSectionBytes) {
       sections.push_back({offset});
     }
     sections.back().end = frame.end;
-    if (!batch.nodes().empty() || !batch.source_files().empty()) {
-      catalog_.outline_frames.push_back({offset, frame.end});
-    }
+    NoteOutline(batch, offset, frame);
   }
 
   void Take(const Entry& entry) {
@@ -82,6 +112,7 @@ class Cataloger::Pass {
       std::visit([&](const auto& each) { Add(each); }, any);
     };
     file(entry);
+    if (!progress_.rules) return;
     rules::RuleSet& rules = *progress_.rules;
     if (const auto* record = std::get_if<Record>(&entry); record && !rules.has_begun()) {
       rules.Recall(recall_(record->step));
@@ -92,12 +123,13 @@ class Cataloger::Pass {
   }
 
   void Add(const Record& record) {
-    counts_[record.step].Add(record);
+    if (!are_steps_listed_) counts_[record.step].Add(record);
     const int64_t id = TensorId(record);
     if (tensor_ids_.insert(id).second) tensors_.Add(id, record);
   }
 
   void Add(const Step& step) {
+    if (are_steps_listed_) return;
     const auto counts = counts_.extract(step.number);
     catalog_.steps.Add({step, counts ? counts.mapped() : StepCounts()}, step.number,
                        catalog_.sections.size() - 1);
@@ -124,6 +156,7 @@ class Cataloger::Pass {
   Progress& progress_;
   Catalog catalog_;
   Decoder decoder_;
+  bool are_steps_listed_ = false;         // Those that are being decoded.
   std::map<int64_t, StepCounts> counts_;  // Of the records whose steps have yet to come.
   absl::flat_hash_set<int64_t> tensor_ids_;
   std::map<std::pair<std::string, std::string>, size_t> reject_groups_;  // By tensor and reason.

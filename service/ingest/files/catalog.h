@@ -68,7 +68,7 @@ class Cataloger {
     uint64_t last_frame = 0;  // Its offset.
     uint32_t last_checksum = 0;
     bool had_read_error = false;
-    std::unique_ptr<rules::RuleSet> rules;
+    std::unique_ptr<rules::RuleSet> rules;  // Unless the trainer has run them.
   };
 
   bool IsOutdated(const RankFile& file) const;

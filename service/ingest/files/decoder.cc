@@ -41,12 +41,15 @@ uint64_t Decoder::Decode(ByteRange range, const Visitor& visit) {
       break;
     }
     if (piece->kind == Piece::Kind::kTail) break;
-    if (piece->kind == Piece::Kind::kBatch && batch.trainer().id() == file_.trainer->id()) {
+    if (piece->kind == Piece::Kind::kBatch &&
+        (!batch.has_trainer() || batch.trainer().id() == file_.trainer->id())) {
       if (batch.has_saved_inputs()) {
         v1::SavedInputs& saved = *batch.mutable_saved_inputs();
         saved.set_path(file_.path.parent_path() / saved.path());
       }
       visit(batch, offset, *piece);
+      if (offset == range.begin)
+        *batch.mutable_trainer() = *file_.trainer;  // Its frame may be lost.
       translator_.Translate(batch);
     } else {
       NoteDamage(offset, *piece);

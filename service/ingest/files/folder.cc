@@ -16,6 +16,7 @@
 #include "proto/healthpill/v1/collector.pb.h"
 #include "service/ingest/files/frames.h"
 #include "service/ingest/files/parallel.h"
+#include "service/ingest/native/tensor.h"
 #include "service/ingest/native/trainer_registry.h"
 #include "service/model/fingerprint.h"
 
@@ -61,6 +62,9 @@ std::vector<fs::path> PathsIn(const fs::path& top, std::vector<std::string>& fau
   return paths;
 }
 
+// So that times can be added.
+int64_t Plausible(int64_t time_us) { return std::clamp<int64_t>(time_us, 0, int64_t{1} << 52); }
+
 std::string OwnPidSpace() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -80,26 +84,42 @@ bool HasStopped(const RankFile& file) {
   return is_gone && fs::file_size(file.path, error) == file.version.size;
 }
 
-// Null for a file whose first frame has yet to be written.
-absl::StatusOr<std::shared_ptr<const v1::Trainer>> ReadTrainer(FrameReader& frames) {
+// Reads on to the first frame that names the trainer, and the status, which follows the first.
+absl::Status ReadStart(FrameReader& frames, RankFile& file, v1::Status& status) {
   v1::Batch batch;
-  for (uint64_t offset = 0;;) {
-    HP_ASSIGN_OR_RETURN(const Piece piece, frames.Read(offset, batch));
-    if (piece.kind == Piece::Kind::kBatch) return std::make_shared<v1::Trainer>(batch.trainer());
-    if (piece.kind == Piece::Kind::kTail) {
-      if (offset == 0) return nullptr;
+  for (uint64_t offset = 0, count = 0; !file.trainer || count < 2; ++count) {
+    const absl::StatusOr<Piece> piece = frames.Read(offset, batch);
+    if (file.trainer && (!piece.ok() || piece->kind == Piece::Kind::kTail)) break;
+    HP_RETURN_IF_ERROR(piece.status());
+    if (piece->kind == Piece::Kind::kTail) {
+      if (offset == 0) break;
       return absl::DataLossError("it is no rank's file, or all of it is damaged");
     }
-    offset = piece.end;
+    offset = piece->end;
+    if (piece->kind != Piece::Kind::kBatch) continue;
+    if (batch.has_status()) status = batch.status();
+    if (batch.has_trainer() && !file.trainer)
+      file.trainer = std::make_shared<v1::Trainer>(batch.trainer());
   }
+  return absl::OkStatus();
 }
 
-void NoteEnd(const v1::Batch& last, RankFile& file) {
+// Takes a Batch or a Status.
+void NoteEnd(const auto& last, RankFile& file) {
   store::StoredAttempt& attempt = file.attempt;
-  attempt.last_write_us = std::max(attempt.last_write_us, last.time_us());
+  attempt.last_write_us = std::max(attempt.last_write_us, Plausible(last.time_us()));
   attempt.drops = {std::max(attempt.drops.steps, last.drops().steps()),
                    std::max(attempt.drops.records, last.drops().tensors())};
   if (last.closing()) file.state = TrainerState::kClosed;
+}
+
+std::vector<Fact> FactsOf(TrainerState state, const v1::Status& status) {
+  std::vector<Fact> facts = {ToFact(state)};
+  for (const std::string& loss : status.losses()) {
+    facts.push_back({std::string(Fact::kBlindSpot), loss.substr(0, kMaxNameBytes)});
+  }
+  if (status.has_failure()) facts.push_back(ToFact(native::ToFailure(status.failure())));
+  return facts;
 }
 
 // Nothing for a file whose first frame has yet to be written.
@@ -108,7 +128,8 @@ absl::StatusOr<std::optional<RankFile>> Identify(const fs::path& path) {
   HP_RETURN_IF_ERROR(opened.status);
   FrameReader frames(opened.stream, opened.version.size);
   RankFile file{path, opened.version};
-  HP_ASSIGN_OR_RETURN(file.trainer, ReadTrainer(frames));
+  v1::Status status;
+  HP_RETURN_IF_ERROR(ReadStart(frames, file, status));
   if (!file.trainer) return std::nullopt;
   const v1::Trainer& trainer = *file.trainer;
   HP_ASSIGN_OR_RETURN(Attempt attempt, native::ToAttempt(trainer));
@@ -117,15 +138,41 @@ absl::StatusOr<std::optional<RankFile>> Identify(const fs::path& path) {
     return absl::InvalidArgumentError("its trainer has no run or no id");
   }
   const auto id = static_cast<int64_t>(Fingerprint(trainer.id(), trainer.rank()) >> 1);
-  file.attempt = {std::move(attempt), id, trainer.start_time_us(), trainer.start_time_us()};
+  file.attempt = {std::move(attempt), id, Plausible(trainer.start_time_us()),
+                  Plausible(trainer.start_time_us())};
   // What keeps the end from being read is reported with the steps that it costs.
   if (v1::Batch last; frames.ReadLast(last).value_or(std::nullopt)) NoteEnd(last, file);
+  NoteEnd(status, file);
   if (file.state == TrainerState::kRunning && HasStopped(file)) {
     file.state = TrainerState::kStopped;
     // The page looks for a new time.
-    file.attempt.last_write_us = std::min(file.attempt.last_write_us, INT64_MAX - 1) + 1;
+    ++file.attempt.last_write_us;
   }
+  file.facts = FactsOf(file.state, status);
   return file;
+}
+
+using ByTrainer = std::map<std::pair<std::string, int64_t>, RankFile>;  // By id and rank.
+
+// A machine's clock may be behind. If a trainer found a file that has not grown since, it began
+// after that one's end, and its own times are moved to say so.
+void CorrectTimes(RankFile& file, ByTrainer& files, std::set<const RankFile*>& corrected,
+                  int depth = 0) {
+  constexpr int kDeepest = 4096;
+  if (depth == kDeepest || !corrected.insert(&file).second) return;
+  store::StoredAttempt& own = file.attempt;
+  for (const v1::EarlierFile& seen : file.trainer->earlier_files()) {
+    const auto earlier = files.find({seen.id(), own.rank});
+    if (earlier == files.end() || earlier->second.version.size != seen.size()) {
+      continue;
+    }
+    CorrectTimes(earlier->second, files, corrected, depth + 1);
+    const int64_t end_us = earlier->second.attempt.last_write_us;
+    if (own.first_write_us > end_us) continue;
+    const int64_t lasted_us = own.last_write_us - own.first_write_us;
+    own.first_write_us = Plausible(end_us + 1);
+    own.last_write_us = own.first_write_us + lasted_us;
+  }
 }
 
 void NumberAttempts(std::vector<RankFile>& files) {
@@ -145,7 +192,7 @@ void NumberAttempts(std::vector<RankFile>& files) {
 bool IsLeftByTrainer(const fs::path& path) {
   const std::string name = path.filename();
   return (name.starts_with("rank") && name.ends_with(".inputs.pt")) ||
-         (name.starts_with("failure.") && name.ends_with(".json"));
+         (name.starts_with("failure.") && name.ends_with(".json")) || name.starts_with(".warned.");
 }
 
 }  // namespace
@@ -167,7 +214,7 @@ Folder Scan(const fs::path& folder, const std::string& name_part) {
   std::vector<absl::StatusOr<std::optional<RankFile>>> files(paths.size());
   ForEachInParallel(paths.size(), [&](size_t i) { files[i] = Identify(paths[i]); });
 
-  std::map<std::pair<std::string, int64_t>, RankFile> by_trainer;
+  ByTrainer by_trainer;
   for (size_t i = 0; i < paths.size(); ++i) {
     if (!files[i].ok()) {
       found.faults.push_back(fmt::format("{:?} is left out: {}", paths[i].string(),
@@ -178,6 +225,8 @@ Folder Scan(const fs::path& folder, const std::string& name_part) {
       if (file->version.size > kept.version.size) kept = *std::move(file);
     }
   }
+  std::set<const RankFile*> corrected;
+  for (auto& [trainer, file] : by_trainer) CorrectTimes(file, by_trainer, corrected);
   for (auto& [trainer, file] : by_trainer) found.files.push_back(std::move(file));
   NumberAttempts(found.files);
   return found;

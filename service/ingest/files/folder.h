@@ -34,7 +34,7 @@ struct OpenFile {
   absl::Status status;
 };
 
-// What a file's first and last frames say.
+// What a file's first frames and its last say.
 struct RankFile {
   std::filesystem::path path;
   FileVersion version;
@@ -43,6 +43,7 @@ struct RankFile {
   // A trainer that has not closed has stopped if its process has ended on this machine, or if it
   // has missed many heartbeats.
   TrainerState state = TrainerState::kRunning;
+  std::vector<Fact> facts;  // Of its state, and from its status.
 };
 
 struct Folder {

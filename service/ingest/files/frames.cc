@@ -21,7 +21,7 @@ namespace healthpill::files {
 namespace {
 
 constexpr std::string_view kMagic = "\x89HP";
-constexpr uint8_t kVersion = 1;
+constexpr uint8_t kLatestVersion = 2;
 constexpr uint64_t kSearchedAtOnce = 64 << 10;
 constexpr uint64_t kMostDeflateRatio = 1032;
 
@@ -64,8 +64,7 @@ Piece::Kind Unpack(const Header& header, std::string_view payload, std::string& 
     if (!parts.ok())
       return absl::IsResourceExhausted(parts) ? Piece::Kind::kTooLarge : Piece::Kind::kDamage;
   }
-  return batch.ParseFromString(message) && batch.has_trainer() ? Piece::Kind::kBatch
-                                                               : Piece::Kind::kDamage;
+  return batch.ParseFromString(message) ? Piece::Kind::kBatch : Piece::Kind::kDamage;
 }
 
 }  // namespace
@@ -76,10 +75,10 @@ absl::StatusOr<Piece> FrameReader::Read(uint64_t offset, v1::Batch& batch) {
   HP_RETURN_IF_ERROR(Load(offset, sizeof(Header)));
   const std::optional<Header> header = HeaderAtStartOf(bytes_);
   if (!header) return SkipToNextHeader(offset);
-  if (header->version != kVersion) {
+  if (header->version > kLatestVersion) {
     return absl::FailedPreconditionError(
         fmt::format("it has version {}, and this healthpill knows version {}; upgrade healthpill",
-                    header->version, kVersion));
+                    header->version, kLatestVersion));
   }
   const uint64_t end = offset + sizeof(Header) + header->payload_bytes;
   if (end > size_) return tail;

@@ -6,7 +6,7 @@
 
 #include "kernels/status_macros.h"
 #include "service/diagnosis/rules/checker.h"
-#include "service/ingest/files/decoder.h"
+#include "service/ingest/files/catalog.h"
 #include "service/ingest/native/trainer_registry.h"
 #include "service/store/writer.h"
 
@@ -20,14 +20,33 @@ v1::Trainer Renamed(v1::Trainer trainer, const std::string& run) {
   return trainer;
 }
 
+void DropReplacedSummaries(const StepList& listed, v1::Batch& batch) {
+  const auto is_replaced = [&](const v1::Step& step) {
+    const StepList::Range* range = listed.Find(step.number());
+    return step.has_summary() && range != nullptr &&
+           (!range->step.is_summary || range->step.ended != native::ToStep(step).ended);
+  };
+  auto& steps = *batch.mutable_steps();
+  steps.erase(std::remove_if(steps.begin(), steps.end(), is_replaced), steps.end());
+}
+
 // Fails if a part of the file is left out.
 absl::Status Copy(const RankFile& file, Attempt admitted, store::Writer& writer,
                   const std::function<void(uint64_t)>& note_offset) {
   admitted.written_us = {file.attempt.first_write_us, file.attempt.last_write_us};
   const auto attempt = std::make_shared<const Attempt>(std::move(admitted));
   Decoder decoder(file, [&](Entry entry) { writer.Write(attempt, std::move(entry)); });
-  decoder.Decode({}, [&](v1::Batch&, uint64_t offset, const Piece&) { note_offset(offset); });
-  writer.Write(attempt, ToFact(file.state));
+  std::atomic<uint64_t> cataloged_bytes = 0;
+  const std::shared_ptr<const Catalog> catalog =
+      file.attempt.runs_rules
+          ? Cataloger(std::make_shared<TensorTable>()).Update(file, {}, cataloged_bytes)
+          : std::make_shared<Catalog>();  // Other trainers write no summaries.
+  decoder.Decode({}, [&](v1::Batch& batch, uint64_t offset, const Piece&) {
+    DropReplacedSummaries(catalog->steps, batch);
+    note_offset(offset);
+  });
+  writer.Write(attempt, file.attempt.drops);
+  for (const Fact& fact : file.facts) writer.Write(attempt, fact);
   writer.CommitAndWait();  // The rules of a later attempt recall this one's steps.
   if (!decoder.status().ok() || decoder.damage().empty()) return decoder.status();
   return absl::DataLossError(fmt::format("it is damaged at byte {}", decoder.damage()[0]));

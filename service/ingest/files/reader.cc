@@ -64,14 +64,27 @@ struct Extract {
         blind_spots.push_back(std::move(fact->subject));
       }
     });
-    const auto keep_steps = [&](v1::Batch& batch, uint64_t, const Piece&) {
-      v1::Batch kept;
-      for (v1::Step& step : *batch.mutable_steps()) {
-        if (steps.contains(step.number())) *kept.add_steps() = std::move(step);
+    decoder.Decode(attempt->catalog->sections[section],
+                   [&](v1::Batch& batch, uint64_t, const Piece&) { KeepOnlyWantedSteps(batch); });
+  }
+
+  // Of a step's summaries, the last counts.
+  void KeepOnlyWantedSteps(v1::Batch& batch) {
+    v1::Batch kept;
+    kept.set_time_us(batch.time_us());
+    std::set<int64_t> summarized;
+    for (v1::Step& step : *batch.mutable_steps() | std::views::reverse) {
+      const auto wanted = steps.find(step.number());
+      if (wanted == steps.end() ||
+          step.has_summary() != attempt->catalog->steps.Find(step.number())->step.is_summary ||
+          (step.has_summary() && !summarized.insert(step.number()).second)) {
+        continue;
       }
-      batch = std::move(kept);
-    };
-    decoder.Decode(attempt->catalog->sections[section], keep_steps);
+      if (step.has_summary()) wanted->second.clear();
+      *kept.add_steps() = std::move(step);
+    }
+    std::ranges::reverse(*kept.mutable_steps());
+    batch = std::move(kept);
   }
 };
 
@@ -179,7 +192,7 @@ class FilesReader final : public store::Reader {
 
   Lists<Fact> Facts(AttemptSpan attempts) override {
     return OfEach(attempts, [](const Opened& each) {
-      std::vector<Fact> facts = {ToFact(each.source->file.state)};
+      std::vector<Fact> facts = each.source->file.facts;
       for (const auto& [key, fact] : each.catalog->facts) facts.push_back(fact);
       for (const std::string& sentence : each.blind_spots) {
         const std::string kind(Fact::kBlindSpot);

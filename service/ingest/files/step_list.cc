@@ -10,8 +10,8 @@ namespace healthpill::files {
 namespace {
 
 auto WithoutNumber(const store::StoredStep& step) {
-  return std::tuple(step.ended, step.skipped, step.filtered, step.records, step.bad_records,
-                    step.pattern);
+  return std::tuple(step.ended, step.skipped, step.filtered, step.is_summary, step.records,
+                    step.bad_records, step.pattern);
 }
 
 store::StoredStep Numbered(store::StoredStep step, int64_t number) {
@@ -47,6 +47,8 @@ void StepList::AddOne(const store::StoredStep& step, uint32_t section) {
   CutBefore(step.number);
   if (step.number < INT64_MAX) CutBefore(step.number + 1);
   Range& range = ranges_[step.number];
+  if (step.is_summary && !range.sections.empty() && !range.step.is_summary) return;
+  if (range.step.is_summary) range = {};
   range.last = step.number;
   static_cast<Step&>(range.step) = static_cast<const Step&>(step);
   range.step.Add(static_cast<const StepCounts&>(step));

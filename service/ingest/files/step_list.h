@@ -6,7 +6,6 @@
 #include <map>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "service/store/reader.h"
 
 namespace healthpill::files {
@@ -15,7 +14,7 @@ namespace healthpill::files {
 // list and to sum up.
 class StepList {
  public:
-  using Sections = absl::InlinedVector<uint32_t, 2>;
+  using Sections = std::vector<uint32_t>;
 
   struct Range {
     store::StoredStep step;  // The first.
@@ -25,7 +24,8 @@ class StepList {
     int64_t count() const { return last - step.number + 1; }
   };
 
-  // Takes the parts of these steps that lie in a section. Sections come in their order.
+  // Takes the parts of these steps that lie in a section. Sections come in their order. Anything
+  // replaces a summary, and a summary replaces nothing else.
   void Add(const store::StoredStep& first, int64_t last, uint32_t section);
 
   // Null if there is no such step.

@@ -15,6 +15,7 @@
 #include "proto/healthpill/v1/collector.grpc.pb.h"
 #include "service/ingest/native/batch.h"
 #include "service/ingest/native/stream.h"
+#include "service/ingest/native/tensor.h"
 #include "service/ingest/wire/fields.h"
 #include "service/ingest/wire/message_slices.h"
 
@@ -33,6 +34,10 @@ absl::Status Parse(grpc::ByteBuffer& message, v1::Batch& batch) {
   if (grpc::SerializationTraits<v1::Batch>::Deserialize(&message, &batch).ok())
     return absl::OkStatus();
   return absl::InvalidArgumentError(kMalformed);
+}
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
 }
 
 // Open on all ports together.
@@ -55,7 +60,7 @@ class CollectorService final : public v1::Collector::Service {
   using Rpc = grpc::ServerReaderWriter<v1::Acknowledgement, grpc::ByteBuffer>;
 
   CollectorService(Backend backend, access::Token token, std::shared_ptr<Streams> streams)
-      : backend_(backend), token_(std::move(token)), streams_(std::move(streams)) {
+      : backend_(std::move(backend)), token_(std::move(token)), streams_(std::move(streams)) {
     // Log's generated handler would parse a batch unchecked, and take a bad one for the stream's
     // end.
     MarkMethodStreamed(0,
@@ -64,9 +69,14 @@ class CollectorService final : public v1::Collector::Service {
                            std::mem_fn(&CollectorService::Serve), this));
   }
 
+  grpc::Status Recall(grpc::ServerContext* context, const v1::Resumption* request,
+                      v1::EarlierSteps* response) override {
+    return Admit(*context, [&] { return ToGrpc(LoadEarlierSteps(*request, *response)); });
+  }
+
  private:
-  grpc::Status Serve(grpc::ServerContext* context, Rpc* rpc) {
-    const auto& metadata = context->client_metadata();
+  grpc::Status Admit(const grpc::ServerContext& context, absl::FunctionRef<grpc::Status()> serve) {
+    const auto& metadata = context.client_metadata();
     const auto found = metadata.find("authorization");
     if (!token_.AdmitsBearer(found == metadata.end()
                                  ? ""
@@ -74,7 +84,20 @@ class CollectorService final : public v1::Collector::Service {
       return {grpc::StatusCode::UNAUTHENTICATED,
               "the token is missing or wrong; set HEALTHPILL_TOKEN to the server's"};
     }
-    return streams_->Count([&] { return Converse(rpc); });
+    return streams_->Count(serve);
+  }
+
+  absl::Status LoadEarlierSteps(const v1::Resumption& request, v1::EarlierSteps& response) const {
+    if (request.trainer().id().empty()) return absl::InvalidArgumentError("the trainer has no id");
+    HP_ASSIGN_OR_RETURN(const auto attempt, backend_.trainers.Admit(request.trainer()));
+    HP_ASSIGN_OR_RETURN(const rules::EarlierSteps earlier,
+                        backend_.recall(*attempt, request.step()));
+    response = ToMessage(earlier);
+    return absl::OkStatus();
+  }
+
+  grpc::Status Serve(grpc::ServerContext* context, Rpc* rpc) {
+    return Admit(*context, [&] { return Converse(rpc); });
   }
 
   grpc::Status Converse(Rpc* rpc) {
@@ -85,10 +108,7 @@ class CollectorService final : public v1::Collector::Service {
       const absl::Status parsed = Parse(message, batch);
       const absl::StatusOr<v1::Acknowledgement> acknowledgement =
           parsed.ok() ? stream.Receive(batch) : parsed;
-      if (!acknowledgement.ok()) {
-        const absl::Status& status = acknowledgement.status();
-        return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
-      }
+      if (!acknowledgement.ok()) return ToGrpc(acknowledgement.status());
       rpc->Write(*acknowledgement);
     }
     return grpc::Status::OK;
@@ -135,7 +155,7 @@ class Health final : public health::Health::Service {
 
 ServiceFactory MakeServiceFactory(Backend backend, const access::Token& token) {
   // Watchers need no token, so they must not take the trainers' places.
-  return [backend, token, trainers = std::make_shared<Streams>(),
+  return [backend = std::move(backend), token, trainers = std::make_shared<Streams>(),
           watchers = std::make_shared<Streams>()] {
     return Services{std::make_shared<CollectorService>(backend, token, trainers),
                     std::make_shared<Health>(watchers)};

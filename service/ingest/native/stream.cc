@@ -9,7 +9,7 @@
 namespace healthpill::native {
 
 Stream::Stream(Backend backend)
-    : backend_(backend), translator_(backend.engine, OutputToBackend()) {}
+    : backend_(std::move(backend)), translator_(backend_.engine, OutputToBackend()) {}
 
 absl::StatusOr<v1::Acknowledgement> Stream::Receive(const v1::Batch& batch) {
   if (!attempt_) {
@@ -20,7 +20,7 @@ absl::StatusOr<v1::Acknowledgement> Stream::Receive(const v1::Batch& batch) {
     connection_ = backend_.trainers.CountConnection(*attempt_);
   }
   const int64_t losses = backend_.writer.losses();
-  if (batches_++ == 0 && batch.trainer().closes()) SetState(TrainerState::kRunning);
+  if (batches_++ == 0) SetState(TrainerState::kRunning);
   acknowledgement_.clear_refusals();
   plan_ = backend_.debugger.PlanFor(attempt_->rank);
   translator_.Translate(batch);

@@ -22,8 +22,7 @@ class Stream {
   // Returns when the batch is stored. An error ends the stream.
   absl::StatusOr<v1::Acknowledgement> Receive(const v1::Batch& batch);
 
-  // Marks the trainer as stopped, if it owed a closing batch and has not come back by another
-  // stream.
+  // Marks the trainer as stopped, unless it has closed, or has come back by another stream.
   void NoteDisconnection();
 
  private:

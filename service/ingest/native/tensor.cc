@@ -74,6 +74,42 @@ SourceLine ToSourceLine(const v1::Frame& frame) {
   return {CutShort(frame.file()), frame.line(), CutShort(text)};
 }
 
+void Fill(v1::Tensor& tensor, const Record& record, const Pill& pill) {
+  tensor.set_name(record.tensor);
+  const int role = record.role == Role::kOther ? 0 : static_cast<int>(record.role) + 1;
+  tensor.set_role(static_cast<v1::Role>(role));
+  tensor.set_dtype(std::string(Name(record.dtype.value_or(DType::kFloat64))));
+  if (record.shape) tensor.mutable_shape()->Assign(record.shape->begin(), record.shape->end());
+  if (record.shard) tensor.mutable_shard()->set_count(record.shard->count);
+  v1::Pill& sent = *tensor.mutable_pill();
+  sent.set_nan(pill.nan);
+  sent.set_neg_inf(pill.neg_inf);
+  sent.set_negative(pill.negative);
+  sent.set_zero(pill.zero);
+  sent.set_positive(pill.positive);
+  sent.set_pos_inf(pill.pos_inf);
+  sent.set_min(pill.min);
+  sent.set_max(pill.max);
+  sent.set_mean(pill.mean);
+  sent.set_variance(pill.variance);
+}
+
+void AddSteps(std::span<const Entry> entries, google::protobuf::RepeatedPtrField<v1::Step>& steps) {
+  v1::Step next;
+  for (const Entry& entry : entries) {
+    if (const auto* record = std::get_if<Record>(&entry)) {
+      const auto* pill = std::get_if<Pill>(&record->summary);
+      if (pill != nullptr) Fill(*next.add_tensors(), *record, *pill);
+    } else if (const auto* step = std::get_if<Step>(&entry)) {
+      next.set_number(step->number);
+      next.set_is_light(step->filtered);
+      if (step->skipped)
+        next.set_outcome(*step->skipped ? v1::OUTCOME_SKIPPED : v1::OUTCOME_APPLIED);
+      *steps.Add() = std::exchange(next, {});
+    }
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<Record> ToRecord(const v1::Tensor& tensor) {
@@ -153,7 +189,33 @@ std::array<Entry, 2> ToEntries(const v1::Divergence& sent) {
   Divergence divergence{sent.first_step(), sent.found_step(), sent.earlier_level(), sent.level(),
                         sent.recovery_level()};
   if (sent.has_ended()) divergence.last_step = sent.last_step();
-  return {ToFinding(divergence, CutShort(sent.loss())), RecoveryFact(divergence)};
+  return {healthpill::ToFinding(divergence, CutShort(sent.loss())), RecoveryFact(divergence)};
+}
+
+Finding ToFinding(const v1::Finding& sent) {
+  return {.kind = CutShort(sent.kind()),
+          .tensor = CutShort(sent.tensor()),
+          .role = ToRole(sent.role()),
+          .found_step = sent.found_step(),
+          .order = sent.order(),
+          .first_step = sent.first_step(),
+          .last_step = sent.has_ended() ? std::optional(sent.last_step()) : std::nullopt,
+          .is_confirmed = sent.is_confirmed(),
+          .evidence = CutShort(sent.evidence())};
+}
+
+ToldFailure ToFailure(const v1::Failure& sent) {
+  return {{.step = sent.step(), .tensor = CutShort(sent.tensor()), .role = ToRole(sent.role())},
+          sent.is_divergence(),
+          CutShort(sent.why()),
+          sent.has_source() ? std::optional(ToSourceLine(sent.source())) : std::nullopt};
+}
+
+v1::EarlierSteps ToMessage(const rules::EarlierSteps& earlier) {
+  v1::EarlierSteps message;
+  AddSteps(earlier.first, *message.mutable_first());
+  AddSteps(earlier.latest, *message.mutable_latest());
+  return message;
 }
 
 }  // namespace healthpill::native

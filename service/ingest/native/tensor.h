@@ -7,6 +7,7 @@
 #include "proto/healthpill/v1/collector.pb.h"
 #include "service/model/cause.h"
 #include "service/model/record.h"
+#include "service/rules/rule_set.h"
 
 namespace healthpill::native {
 
@@ -20,5 +21,11 @@ Cause ToCause(const v1::Cause& sent);
 std::optional<Probe> ToProbe(const v1::Probe& sent);
 
 std::array<Entry, 2> ToEntries(const v1::Divergence& sent);
+
+Finding ToFinding(const v1::Finding& sent);
+ToldFailure ToFailure(const v1::Failure& sent);
+
+// The other way. Records without a pill are left out, and so are their devices and times.
+v1::EarlierSteps ToMessage(const rules::EarlierSteps& earlier);
 
 }  // namespace healthpill::native

@@ -35,7 +35,8 @@ absl::StatusOr<Attempt> ToAttempt(const v1::Trainer& trainer) {
                  .watch = trainer.include(),
                  .filters_itself = true,
                  .send_every = std::clamp<int64_t>(trainer.send_every(), 1, kLongestStride),
-                 .resends = true};
+                 .resends = true,
+                 .runs_rules = trainer.runs_rules()};
 }
 
 absl::StatusOr<std::unique_ptr<TrainerRegistry>> TrainerRegistry::Create(std::string run,
@@ -58,7 +59,12 @@ absl::StatusOr<std::shared_ptr<const Attempt>> TrainerRegistry::Admit(const v1::
   HP_ASSIGN_OR_RETURN(Attempt attempt, ToAttempt(trainer));
   const std::scoped_lock lock(mutex_);
   std::shared_ptr<const Attempt>& known = known_[{attempt.sender, attempt.rank}];
-  if (known && !trainer.id().empty()) return known;
+  if (known && !trainer.id().empty()) {
+    if (known->runs_rules == attempt.runs_rules) return known;
+    const auto told = std::make_shared<Attempt>(*known);  // The store had not said.
+    told->runs_rules = attempt.runs_rules;
+    return known = told;
+  }
 
   for (const std::string& name : {trainer.run(), run_, trainer.fallback_run()}) {
     if (attempt.run.empty()) attempt.run = std::string(absl::StripAsciiWhitespace(name));

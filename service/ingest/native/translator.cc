@@ -2,16 +2,19 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
 #include <limits>
 #include <utility>
 
 #include "kernels/status_macros.h"
 #include "service/ingest/native/tensor.h"
+#include "service/model/summary.h"
 
 namespace healthpill::native {
 namespace {
 
 constexpr int64_t kOutline = 0;  // The number of an attempt's one graph.
+constexpr int64_t kScalarsOfASummary = 3;
 
 }  // namespace
 
@@ -20,7 +23,8 @@ Step ToStep(const v1::Step& sent) {
             .iteration = sent.number(),
             .graph = kOutline,
             .ended = sent.outcome() != v1::OUTCOME_PENDING,
-            .filtered = sent.is_light()};
+            .filtered = sent.is_light() || sent.has_summary(),
+            .is_summary = sent.has_summary()};
   if (sent.outcome() == v1::OUTCOME_APPLIED) step.skipped = false;
   if (sent.outcome() == v1::OUTCOME_SKIPPED) step.skipped = true;
   return step;
@@ -30,10 +34,12 @@ void Translator::Translate(const v1::Batch& batch) {
   if (!has_introduced_ || !batch.nodes().empty() || !batch.source_files().empty()) Describe(batch);
   WriteFacts(batch);
   has_introduced_ = true;
+  time_us_ = batch.time_us();
   // With nothing incoming, these are the rest of a tensor that has been refused.
   if (incoming_) AddData(batch.more_data(), /*may_continue=*/batch.steps().empty());
   for (const v1::Step& step : batch.steps()) AddStep(step, &step == &*batch.steps().rbegin());
   WriteReducedAndSteps();
+  for (const v1::Finding& sent : batch.findings()) output_.write(ToFinding(sent));
   for (const v1::Divergence& sent : batch.divergences()) {
     for (Entry& entry : ToEntries(sent)) output_.write(std::move(entry));
   }
@@ -51,6 +57,8 @@ void Translator::WriteFacts(const v1::Batch& batch) const {
   if (const v1::Trainer& trainer = batch.trainer(); !has_introduced_ && batch.has_trainer()) {
     write_text(Fact::kHost, trainer.host());
     write_text(Fact::kProcess, trainer.process());
+    if (trainer.runs_rules())
+      write(Fact::kCheckedFrom, {.step = std::numeric_limits<int64_t>::min()});
     if (trainer.ranks() > 1) write(Fact::kJobRanks, {.value = std::to_string(trainer.ranks())});
   }
   if (batch.has_drops()) {
@@ -119,12 +127,13 @@ absl::Status Translator::CheckNode(const v1::Node& node) {
 void Translator::AddStep(const v1::Step& step, bool is_last) {
   const int tensors = step.tensors_size();
   if (step.first_order() < 0 ||
-      step.first_order() > std::numeric_limits<int64_t>::max() - tensors) {
+      step.first_order() > std::numeric_limits<int64_t>::max() - tensors - kScalarsOfASummary) {
     Refuse({step.number(), "", "a step's first_order is out of range", step.first_order()});
     return;
   }
+  if (step.has_summary()) AddSummary(step);
   for (int i = 0; i < tensors; ++i) {
-    const int64_t order = step.first_order() + i;
+    const int64_t order = step.first_order() + (step.has_summary() ? 1 : 0) + i;
     const absl::Status status =
         AddTensor(step.tensors(i), step.number(), order, is_last && i + 1 == tensors);
     if (!status.ok()) {
@@ -132,6 +141,27 @@ void Translator::AddStep(const v1::Step& step, bool is_last) {
     }
   }
   steps_.push_back(ToStep(step));
+}
+
+void Translator::AddSummary(const v1::Step& step) const {
+  const int64_t wall_time_us =
+      step.tensors().empty() ? time_us_ : step.tensors().rbegin()->wall_time_us();
+  const auto add = [&](std::string_view name, int64_t place, DType dtype, double value) {
+    if (value <= 0 || !std::isfinite(value)) return;
+    output_.write(Record{
+        .step = step.number(),
+        .order = step.first_order() + place,
+        .wall_time_us = wall_time_us,
+        .tensor = std::string(name),
+        .dtype = dtype,
+        .shape = Shape(),
+        .summary = Pill{
+            .count = 1, .positive = 1, .min = value, .max = value, .mean = value, .variance = 0}});
+  };
+  const v1::Summary& summary = step.summary();
+  add(kInputsDigest, 0, DType::kUInt32, summary.inputs_digest());
+  add(kGradientNorm, step.tensors_size() + 1, DType::kFloat64, summary.gradient_norm());
+  add(kWeightsDigest, step.tensors_size() + 2, DType::kUInt32, summary.weights_digest());
 }
 
 absl::Status Translator::AddTensor(const v1::Tensor& tensor, int64_t step, int64_t order,

@@ -62,6 +62,7 @@ class Translator {
   void Describe(const v1::Batch& batch);
   absl::Status CheckNode(const v1::Node& node);
   void AddStep(const v1::Step& step, bool is_last);
+  void AddSummary(const v1::Step& step) const;
   absl::Status AddTensor(const v1::Tensor& tensor, int64_t step, int64_t order, bool is_last);
   void AddData(const std::string& data, bool may_continue);
   void RefuseIncoming(const std::string& reason);
@@ -71,6 +72,7 @@ class Translator {
   Engine& engine_;
   const Output output_;
   bool has_introduced_ = false;
+  int64_t time_us_ = 0;  // Of the batch, if it is from a file.
   NameLimiter name_limiter_;
   size_t outline_bytes_ = 0;
 

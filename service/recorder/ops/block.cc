@@ -182,7 +182,8 @@ class BlockReader {
                   .role = watched.role,
                   .wall_time_us = sighting.wall_time_us,
                   .scale = std::move(sighting.scale),
-                  .is_gated = is_gated},
+                  .is_gated = is_gated,
+                  .is_logged = sighting.place == Watched::Place::kLogged},
               nullptr, sighting.pass, sighting.place};
     if (const auto* reading = std::get_if<ReadingPtr>(&sighting.answer)) {
       Reading& own = note.row->reading.emplace<Reading>(**reading);

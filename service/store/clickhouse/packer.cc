@@ -150,8 +150,8 @@ class Packer::Batch {
     const auto append = [&](sqlite::Row row) {
       const StoredStep step = ReadStep(row);
       Append(parcel_[Table::kSteps], trainer.id, step.number, step.iteration, step.global_step,
-             step.graph, step.ended, step.skipped, step.filtered, step.records, step.bad_records,
-             step.pattern, version_);
+             step.graph, step.ended, step.skipped, FilteredColumn(step), step.records,
+             step.bad_records, step.pattern, version_);
     };
     database_.ForEach(kSql.c_str(), append, trainer.own_id, number);
   }

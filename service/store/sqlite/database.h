@@ -30,6 +30,7 @@ class Row {
   int64_t Int();
   std::optional<int64_t> OptionalInt();
   bool Flag() { return Int() != 0; }
+  uint8_t Byte() { return static_cast<uint8_t>(Int()); }
   std::optional<bool> OptionalFlag();
   double Real();  // SQLite keeps NaN as NULL, which this turns back.
   std::string Text();

@@ -9,6 +9,7 @@
 
 #include "kernels/status_macros.h"
 #include "service/store/columns.h"
+#include "service/store/rows.h"
 #include "service/store/sqlite/reader.h"
 #include "service/store/sqlite/schema.h"
 
@@ -200,7 +201,7 @@ void Inserter::Add(int64_t attempt_id, const Step& step) {
       "ON CONFLICT DO UPDATE SET iteration = ?3, global_step = ?4, graph = ?5, ended = ?6, skipped "
       "= ?7, filtered = ?8",
       attempt_id, step.number, step.iteration, step.global_step, step.graph, step.ended,
-      step.skipped, step.filtered);
+      step.skipped, int64_t{FilteredColumn(step)});
 }
 
 void Inserter::Add(int64_t attempt_id, const Graph& graph) {

@@ -74,8 +74,8 @@ class SqliteReader final : public Reader {
       absl::flat_hash_map<uint64_t, size_t> indices;
       ForEachStepRow(attempt, {}, [&](Row row) {
         const StoredStep step = ReadStep(row);
-        const uint64_t key = absl::HashOf(step.graph, step.ended, step.skipped, step.filtered,
-                                          step.records, step.pattern);
+        const uint64_t key = absl::HashOf(step.graph, step.ended, step.skipped,
+                                          FilteredColumn(step), step.records, step.pattern);
         const auto [index, is_new] = indices.try_emplace(key, groups.size());
         StepGroup& group = is_new ? groups.emplace_back(StepGroup{step}) : groups[index->second];
         ++group.count;

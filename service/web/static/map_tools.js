@@ -97,7 +97,8 @@ export function readout({ rows, columns, cells, measure, cursor }) {
     value !== null && measure.words(value),
     columns[c].skipped && "skipped",
   ].filter(Boolean);
-  return [rowName(row), steps(columns[c]), facts.join(", ") || "no pill"].join(" · ");
+  const nothing = columns[c].summarized ? "checked, and kept only as summaries" : "no pill";
+  return [rowName(row), steps(columns[c]), facts.join(", ") || nothing].join(" · ");
 }
 
 field("filter").oninput = () => view.go({ filter: field("filter").value }, { transient: true });

@@ -46,7 +46,14 @@
  * @typedef {{kind: "loss" | "gradient_norm" | "learning_rate" | "scalar", name: string,
  *   role: string, points: [number, number][]}} Curve
  */
-/** @typedef {{first: number, last: number, harmful: boolean, skipped: boolean}} Column */
+/**
+ * @typedef {object} Column
+ * @property {number} first
+ * @property {number} last
+ * @property {boolean} harmful
+ * @property {boolean} skipped
+ * @property {boolean} summarized Whether all its steps are kept as summaries.
+ */
 /**
  * Each list has an entry for each column. `magnitude` holds whichever measure was asked for, or for
  * a rank the share of bad records. The others add up 1 for NaN, 2 for -Inf and 4 for +Inf.

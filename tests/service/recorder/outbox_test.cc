@@ -24,9 +24,9 @@ std::vector<int64_t> Range(int64_t first, int64_t end) {
 // An outbox behind a triage, as in a recorder.
 struct JudgedOutbox {
   explicit JudgedOutbox(int64_t every, int64_t send_every, size_t capacity = kMostWaitingRows)
-      : outbox(every, send_every, capacity) {}
+      : outbox(every, send_every, /*keeps_summaries=*/false, capacity) {}
 
-  void Put(const std::shared_ptr<Part>& part) { outbox.Put(part, triage.Judge(*part).urgency); }
+  void Put(const std::shared_ptr<Part>& part) { outbox.Put(part, triage.Judge(*part)); }
 
   JudgedOutbox& Train(int steps, const Reading& reading, Role role = Role::kActivation) {
     for (int i = 0; i < steps; ++i) Put(PartOf(next_step++, {RowOf("x", reading, role)}));
@@ -35,7 +35,7 @@ struct JudgedOutbox {
 
   std::vector<int64_t> Sent() {
     std::vector<int64_t> steps;
-    for (const Parcel& parcel : outbox.Take(outbox.size())) steps.push_back(parcel.part->step);
+    for (const auto& part : outbox.Take(outbox.size())) steps.push_back(part->step);
     return steps;
   }
 
@@ -107,17 +107,6 @@ TEST(OutboxTest, AFiniteMaskAndAJumpingCounterAreNoSpikesAsForTheServer) {
   JudgedOutbox counter(1, 100);
   counter.Train(5, ReadingOf({1}, "int64")).Train(1, ReadingOf({1e6}, "int64"));
   EXPECT_THAT(counter.Sent(), ElementsAre(0));
-}
-
-TEST(OutboxTest, TheProbeOfAStepThatIsHeldBackGoesWithTheNextThatIsSent) {
-  JudgedOutbox box(1, 2);
-  const std::shared_ptr<Part> held = PartOf(1, {});
-  held->probes.push_back({.step = 1});
-  box.Put(held);
-  box.Put(PartOf(2, {}));
-  const std::vector<Parcel> parcels = box.outbox.Take(100);
-  ASSERT_EQ(parcels.size(), 1);
-  EXPECT_THAT(parcels[0].probes, ElementsAre(testing::Field(&ProbeReadings::step, 1)));
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ v1::Batch Unframe(std::string_view file) {
   };
   v1::Batch all;
   while (!file.empty()) {
-    EXPECT_TRUE(file.starts_with("\x89HP\x01"));
+    EXPECT_TRUE(file.starts_with("\x89HP\x02"));
     std::array<uint32_t, 4> numbers{};
     std::memcpy(numbers.data(), file.substr(4, sizeof numbers).data(), sizeof numbers);
     const auto [payload_size, message_size, payload_crc, header_crc] = numbers;
@@ -46,11 +46,11 @@ v1::Batch Unframe(std::string_view file) {
               Z_OK);
     v1::Batch batch;
     EXPECT_TRUE(batch.ParseFromString(message));
-    EXPECT_EQ(batch.trainer().pid(), getpid());
-    EXPECT_GE(batch.time_us(), batch.trainer().start_time_us());
     all.MergeFrom(batch);
     file.remove_prefix(20 + payload_size);
   }
+  EXPECT_EQ(all.trainer().pid(), getpid());
+  EXPECT_GE(all.time_us(), all.trainer().start_time_us());
   return all;
 }
 
@@ -107,7 +107,7 @@ class RecorderTest : public testing::Test {
   // As the sender would get it.
   v1::Batch NextBatch() {
     v1::Batch batch;
-    EXPECT_TRUE(batch.ParseFromString(recorder_->link().AwaitBatch().value()));
+    EXPECT_TRUE(batch.ParseFromString(recorder_->link().AwaitShipment().value().Encode()));
     return batch;
   }
 
@@ -277,7 +277,8 @@ TEST_F(RecorderTest, TheExcerptHasTheBadStepWithItsRunUpAndTheNext) {
   EXPECT_TRUE(recorder_->mailbox().Await(kAges)->is_diagnosis_due);
   for (int i = 0; i < 5; ++i) Step({kNotANumber});
   std::set<int64_t> steps;
-  const v1::Batch excerpt = Unframe(recorder_->excerpt().File(recorder_->link().outline(), false));
+  const v1::Batch excerpt =
+      Unframe(recorder_->excerpt().File(recorder_->link().outline(), {}, false));
   for (const v1::Step& step : excerpt.steps()) steps.insert(step.number());
   EXPECT_THAT(steps, ElementsAre(12, 13, 14, 15, 16, 17, 18, 19, 20, 21));
 }
@@ -289,7 +290,7 @@ TEST_F(RecorderTest, TheExcerptLeavesOutAStepThatIsUnderWayUntilTheTrainerCloses
   recorder_->CountAlarms();
   for (const bool is_closed : {false, true}) {
     const v1::Batch file =
-        Unframe(recorder_->excerpt().File(recorder_->link().outline(), is_closed));
+        Unframe(recorder_->excerpt().File(recorder_->link().outline(), {}, is_closed));
     EXPECT_EQ(file.steps().rbegin()->number(), is_closed ? 2 : 1);
   }
 }
@@ -311,12 +312,12 @@ TEST_F(RecorderTest, AfterAnOutageTheNodesAndTheUnacknowledgedStepsAreSentAgain)
   link.NoteConnected();
   const v1::Batch again = NextBatch();
   EXPECT_EQ(again.nodes_size(), 1);
-  EXPECT_EQ(again.blind_spots_size(), 0);
+  EXPECT_EQ(again.blind_spots_size(), 1);
   EXPECT_THAT(TensorsOf(again, 1), ElementsAre(Pair(0, "x")));
 
   recorder_->Close();
   EXPECT_EQ(recorder_->dropped_rows(), 1);
-  EXPECT_EQ(link.AwaitBatch(), std::nullopt);
+  EXPECT_EQ(link.AwaitShipment(), std::nullopt);
   EXPECT_EQ(recorder_->mailbox().Await(kAges)->trouble, "is away");
   EXPECT_EQ(recorder_->mailbox().Await(kAges), std::nullopt);
 }

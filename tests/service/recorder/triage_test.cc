@@ -92,11 +92,11 @@ std::vector<int> Alarms(bool has_light_steps, int step_of_spike) {
     const double noise = 1 + 0.01 * std::sin(step);
     const double loss = (step == step_of_spike ? 50 : 2) * noise;
     std::vector rows = {RowOf("input", {1, 2, 4, 8}), RowOf("loss", {loss}),
-                        RowOf("w", {noise, 0.5}, Role::kGradient)};
+                        RowOf("w", {noise, 0.5}, Role::kGradient),
+                        RowOf("w", {noise, 1}, Role::kWeight)};
     if (!is_light) {
       rows.push_back(RowOf("inner", {1, 2, 4}));
       rows.push_back(RowOf("inner", {500, 1, 2}, Role::kGradient));
-      rows.push_back(RowOf("w", {90 * noise, 1}, Role::kLocalGradient));
     }
     const std::shared_ptr<Part> part = PartOf(step, std::move(rows));
     part->is_light = is_light;

@@ -5,6 +5,7 @@
 #include <google/protobuf/text_format.h>
 
 #include "proto/healthpill/v1/collector.pb.h"
+#include "service/recorder/earlier_steps.h"
 #include "tests/service/recorder/rows.h"
 
 namespace healthpill::recorder {
@@ -33,8 +34,8 @@ TEST(WireTest, EveryFieldOfAStepArrivesBesideTheRestOfTheBatch) {
   part->first_order = int64_t{1} << 40;
   part->Settle();
 
-  ExpectBatch(EncodeStatus({2, 5}, /*is_closing=*/true) + EncodePart(*part, {}) +
-                  EncodePart(*PartOf(7, {}, Outcome::kPending), {}),
+  ExpectBatch(EncodeStatus({2, 5}, /*is_closing=*/true) + EncodePart(*part) +
+                  EncodePart(*PartOf(7, {}, Outcome::kPending)),
               R"(drops { steps: 2 tensors: 5 }
                  closing: true
                  steps {
@@ -55,8 +56,7 @@ TEST(WireTest, EveryFieldOfAStepArrivesBesideTheRestOfTheBatch) {
 TEST(WireTest, EachRoleAndOutcomeHasItsNumber) {
   const auto step_of = [](Role role, Outcome outcome) {
     v1::Batch batch;
-    EXPECT_TRUE(
-        batch.ParseFromString(EncodePart(*PartOf(0, {RowOf("x", {1.0}, role)}, outcome), {})));
+    EXPECT_TRUE(batch.ParseFromString(EncodePart(*PartOf(0, {RowOf("x", {1.0}, role)}, outcome))));
     return std::pair(batch.steps(0).tensors(0).role(), batch.steps(0).outcome());
   };
   using enum Role;
@@ -68,7 +68,7 @@ TEST(WireTest, EachRoleAndOutcomeHasItsNumber) {
   EXPECT_EQ(step_of(kOptimizer, kHalted), std::pair(v1::ROLE_OPTIMIZER, v1::OUTCOME_HALTED));
 }
 
-TEST(WireTest, CausesProbesAndDivergencesArrive) {
+TEST(WireTest, CausesAndDivergencesArrive) {
   const Reading zero =
       WithPill({.count = 207, .zero = 207, .min = 0, .max = 0, .mean = 0, .variance = 0});
   const std::string fields =
@@ -85,21 +85,18 @@ TEST(WireTest, CausesProbesAndDivergencesArrive) {
                             .is_backward = true,
                             .hidden_by = "where"}});
   part->trend = {.loss = "loss", .divergence = Divergence{1, 2, 0.5, 9, 0.75, 0}};
-  const ProbeReadings probe{2, Probe::Kind::kInitialWeights, {{"w", zero}}, "mse", "relu"};
 
-  ExpectBatch(EncodePart(*part, {&probe, 1}), R"(
+  ExpectBatch(EncodePart(*part), R"(
       steps { number: 3 first_order: 10 outcome: OUTCOME_APPLIED }
       divergences { loss: "loss" first_step: 1 found_step: 2 earlier_level: 0.5 level: 9
                     recovery_level: 0.75 has_ended: true }
-      probes { step: 2 kind: PROBE_KIND_INITIAL_WEIGHTS loss_function: "mse" activation: "relu"
-               tensors { name: "w" )" + fields + R"( } }
       causes { step: 3 order: 12 tensor: "head" op: "log" is_backward: true hidden_by: "where"
                rows: [0, 6] frames { file: "a.py" line: 4 text: "x.log" }
                output { name: "log" role: ROLE_GRADIENT )" +
-                                                  fields + R"( }
+                                     fields + R"( }
                operands { kind: OPERAND_KIND_IGNORED_LABEL
                           tensor { name: "x" role: ROLE_ACTIVATION )" +
-                                                  fields + R"( } }
+                                     fields + R"( } }
                operands { tensor { name: "y" role: ROLE_ACTIVATION } } })");
 }
 
@@ -110,7 +107,7 @@ TEST(WireTest, WhatIsSaidOnceArrives) {
                   EncodeSource({"m.py", source}) + EncodeBlindSpot("it hides") +
                   EncodeSavedInputs(4, "in.pt"),
               R"(trainer { run: "run" fallback_run: "job" rank: 3 ranks: 8 id: "id" every: 2
-                           send_every: 5 include: "^a" closes: true start_time_us: 77 pid: 1234
+                           send_every: 5 include: "^a" runs_rules: true start_time_us: 77 pid: 1234
                            pid_space: "boot" host: "node" process: "p" }
                  time_us: 99
                  nodes { name: "b" op: "Add" inputs: ["a", ""] through: "Log" file: "m.py" line: 9
@@ -126,10 +123,52 @@ TEST(WireTest, ALightStepAndACausesCandidatesArrive) {
   part->is_light = true;
   part->answers.push_back({.cause = {.candidates = {{"div", {"a.py", 4, "a / b"}}}}});
   v1::Batch batch;
-  ASSERT_TRUE(batch.ParseFromString(EncodePart(*part, {})));
+  ASSERT_TRUE(batch.ParseFromString(EncodePart(*part)));
   EXPECT_TRUE(batch.steps(0).is_light());
   EXPECT_EQ(batch.causes(0).candidates(0).ShortDebugString(),
             R"(op: "div" frame { file: "a.py" line: 4 text: "a / b" })");
+}
+
+TEST(WireTest, FindingsSummariesAndTheStatusArrive) {
+  const Finding finding{"growth", "w", Role::kWeight, 9, 2, 4, 0, true, "grows"};
+  Part part{.step = 9, .outcome = Outcome::kApplied, .summary = Summary{1, 0.5, 0xFFFFFFFF}};
+  ExpectBatch(EncodeFindings({&finding, 1}) + EncodePart(part), R"(
+      steps { number: 9 outcome: OUTCOME_APPLIED
+              summary { inputs_digest: 1 gradient_norm: 0.5 weights_digest: 4294967295 } }
+      findings { kind: "growth" tensor: "w" role: ROLE_WEIGHT found_step: 9 order: 2 first_step: 4
+                 has_ended: true is_confirmed: true evidence: "grows" })");
+
+  const std::vector<std::string> losses = {"it is full"};
+  const ToldFailure failure{
+      {.step = 7, .tensor = "x", .role = Role::kGradient}, true, "why", {{"a.py", 3, "x"}}};
+  v1::Batch batch;
+  ASSERT_TRUE(batch.ParseFromString(EncodeFileStatus({1, 2}, true, losses, failure)));
+  batch.mutable_status()->clear_time_us();
+  ExpectBatch(batch.SerializeAsString(), R"(
+      status { drops { steps: 1 tensors: 2 } closing: true losses: "it is full"
+               failure { step: 7 tensor: "x" role: ROLE_GRADIENT is_divergence: true why: "why"
+                         source { file: "a.py" line: 3 text: "x" } } })");
+}
+
+TEST(WireTest, EarlierStepsAreReadAsProtobufWritesThem) {
+  v1::EarlierSteps sent;
+  ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(R"(
+      first { number: 1 }
+      latest { number: 70 is_light: true outcome: OUTCOME_SKIPPED
+               tensors { name: "w" role: ROLE_WEIGHT dtype: "bfloat16" shape: [2, 300] shard {}
+                         pill { nan: 1 zero: 2 positive: 597 max: 3 mean: 1.5 variance: 2 } } })",
+                                                            &sent));
+  const rules::EarlierSteps read = DecodeEarlierSteps(sent.SerializeAsString()).value();
+  EXPECT_EQ(std::get<Step>(read.first.at(0)).number, 1);
+  const auto& step = std::get<Step>(read.latest.at(1));
+  EXPECT_TRUE(step.ended && step.filtered && step.skipped == true);
+  const auto& record = std::get<Record>(read.latest.at(0));
+  EXPECT_EQ(std::tie(record.step, record.tensor, record.role, record.dtype, record.shape),
+            std::tuple(70, "w", Role::kWeight, DType::kBFloat16, Shape{2, 300}));
+  const auto& pill = std::get<Pill>(record.summary);
+  EXPECT_EQ(std::tie(pill.count, pill.nan, pill.min, pill.max, pill.mean, pill.variance),
+            std::tuple(600U, 1U, 0, 3, 1.5, 2));
+  EXPECT_FALSE(DecodeEarlierSteps("\x0a\x05").ok());
 }
 
 }  // namespace

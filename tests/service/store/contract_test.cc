@@ -212,7 +212,7 @@ TEST_F(StoreTest, AttemptsKeepTheirFieldsAndTheirNumbersAcrossARestart) {
   EXPECT_THAT(sandbox_.Keys(), ElementsAre("r/3/0/0/0 t", "r/7/1/0/0 t"));
   const StoredAttempt first = sandbox_.Reader()->Attempts().value().at(1);
   EXPECT_THAT(static_cast<const Attempt&>(first),
-              FieldsAre("r", 7, 0, "host", false, 10, "loss", true, 5, false, std::nullopt));
+              FieldsAre("r", 7, 0, "host", false, 10, "loss", true, 5, false, false, std::nullopt));
   EXPECT_THAT(first.drops, FieldsAre(2, 20));
   EXPECT_LT(first.first_write_us, first.last_write_us);
 }
@@ -231,7 +231,7 @@ TEST_F(StoreTest, AStepTakesItsLatestFieldsAndCountsAllItsParts) {
   const std::vector<StoredStep> steps = sandbox_.Reader()->Steps(Only()).value();
   ASSERT_THAT(steps, SizeIs(2));
   EXPECT_THAT(static_cast<const Step&>(steps[0]),
-              FieldsAre(INT64_MIN, 4, 40, 2, true, false, true));
+              FieldsAre(INT64_MIN, 4, 40, 2, true, false, true, false));
   EXPECT_THAT(static_cast<const StepCounts&>(steps[1]), FieldsAre(3, 2, steps[0].pattern));
   EXPECT_THAT(sandbox_.Records(), SizeIs(6));
   EXPECT_THAT(sandbox_.Reader()->Steps(Only(), {0}).value(), SizeIs(1));

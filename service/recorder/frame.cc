@@ -1,4 +1,4 @@
-#include "service/recorder/framer.h"
+#include "service/recorder/frame.h"
 
 #include <unistd.h>
 #include <zlib.h>
@@ -11,12 +11,11 @@
 #include <new>
 
 #include "service/model/record.h"
-#include "service/recorder/wire.h"
 
 namespace healthpill::recorder {
 namespace {
 
-constexpr std::string_view kMagicAndVersion = "\x89HP\x01";
+constexpr std::string_view kMagicAndVersion = "\x89HP\x02";
 
 // Empty if the system does not say.
 std::string PidSpace() {
@@ -50,19 +49,20 @@ void AppendNumber(uint32_t number, std::string& out) {
 
 }  // namespace
 
-Framer::Framer(Trainer trainer) {
+Trainer InThisProcess(Trainer trainer) {
   trainer.start_time_us = NowInMicroseconds();
   trainer.pid = getpid();
   trainer.pid_space = PidSpace();
-  introduction_ = EncodeTrainer(trainer);
+  return trainer;
 }
 
-std::string Framer::Frame(std::string_view batch) const {
-  const std::string message = (introduction_ + EncodeTime(NowInMicroseconds())).append(batch);
-  const std::string payload = Compress(message);
+std::string FrameOf(std::string_view batch, size_t least_bytes) {
+  std::string payload = Compress(batch);
+  if (kFrameHeaderBytes + payload.size() < least_bytes)
+    payload.resize(least_bytes - kFrameHeaderBytes);
   std::string frame(kMagicAndVersion);
   AppendNumber(payload.size(), frame);
-  AppendNumber(message.size(), frame);
+  AppendNumber(batch.size(), frame);
   AppendNumber(Crc(payload), frame);
   AppendNumber(Crc(frame), frame);
   return frame + payload;
