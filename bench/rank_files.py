@@ -2,6 +2,7 @@
 
 import math
 import struct
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,10 @@ def _uncompressed_size(file: bytes) -> int:
         offset += header.size + payload
         size += message
     return size
+
+
+def reading_seconds(logdir: Path) -> float:
+    return timeit.timeit(lambda: [len(file.read_bytes()) for file in logdir.glob("*/*")], number=1)
 
 
 def write(logdir: Path) -> int:

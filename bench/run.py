@@ -12,7 +12,6 @@ import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import gpu_rows
 import servers
@@ -26,6 +25,7 @@ import diagnosis_score
 import pytorch
 import rank_files
 import training
+from long_run import long_run
 
 GIGA = 1e9
 SAMPLE_BYTES = 256 << 20
@@ -86,7 +86,7 @@ def thousands_a_second(server: Server, size: str) -> float:
 def wire() -> Iterator[Row]:
     cases = [
         ("64MiB", gigabytes_a_second, "GB/s", 0.8, 8),
-        ("1KiB", thousands_a_second, "k/s", 0.6, 12),
+        ("1KiB", thousands_a_second, "k/s", 0.6, 16),
     ]
     with servers.healthpill() as ours, servers.discarding() as wire, servers.python() as python:
         for size, rate, unit, of_wire, of_python in cases:
@@ -230,17 +230,15 @@ def files() -> Iterator[Row]:
         raw = rank_files.write(logdir) / pills
         size = sum(file.stat().st_size for file in logdir.glob("*/*")) / pills
         diagnose = partial(diagnosis_seconds, [f"--logdir={logdir}"], rank_files.PLANTED, pills)
-        with mock.patch.dict(os.environ, TMPDIR=folder):
-            first, (again,) = diagnose(), in_turns(5, diagnose)
+        seconds, reading = in_turns(3, diagnose, partial(rank_files.reading_seconds, logdir))
         with servers.healthpill() as server:
             sent, written = in_turns(
                 5,
                 partial(pytorch.tiny_llama_cpu_ms, address=server.address),
                 partial(pytorch.tiny_llama_cpu_ms, logdir=folder),
             )
-    yield Row("64 ranks' files: size", "B/pill", size, "uncompressed", raw, at_most(100))
-    yield Row("the same: first diagnosis", "s", first, "the next", again, at_most(30))
-    yield Row("the same: the next", "s", again, "the first", first, at_most(1))
+    yield Row("64 ranks' whole steps: size", "B/pill", size, "uncompressed", raw, at_most(100))
+    yield Row("the same: diagnosis", "s", seconds, "reading the files", reading, at_most(1))
     yield Row("Tiny Llama into a file: CPU time", "ms", written, "gRPC", sent, ratio_of_at_most(1))
 
 
@@ -258,6 +256,7 @@ GROUPS = {
         detection,
         store,
         files,
+        long_run,
         cluster,
     )
 }

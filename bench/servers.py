@@ -53,12 +53,14 @@ def output_of(*command: str | Path) -> str:
 
 
 @contextmanager
-def _running(*command: str | Path, logdir: str | None = None) -> Iterator[Server]:
+def _running(
+    *command: str | Path, logdir: str | None = None, scheme: str = "grpc"
+) -> Iterator[Server]:
     pipes = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
     with pipes as process:
         try:
             for line in process.stdout or ():
-                if address := re.search(r"grpc://(\S+)", line):
+                if address := re.search(rf"{scheme}://(\S+)", line):
                     yield Server(address[1], process.pid, logdir)
                     return
             raise RuntimeError(f"{command[0]} did not start")
@@ -73,6 +75,13 @@ def healthpill(*flags: str) -> Iterator[Server]:
         common = ["--logdir", logdir, "--port", "0", "--debugger_port", "0", "--device", "cpu"]
         with _running(HEALTHPILL, "serve", *common, *flags, logdir=logdir) as server:
             yield server
+
+
+@contextmanager
+def view(logdir: Path) -> Iterator[str]:
+    """Gives the page's address."""
+    with _running(HEALTHPILL, "view", "--logdir", logdir, "--port", "0", scheme="http") as server:
+        yield f"http://{server.address}"
 
 
 @contextmanager
