@@ -117,7 +117,7 @@ def write(logdir: Path, steps: int) -> int:
 
 def _diagnosis_seconds(logdir: Path, steps: int) -> float:
     start = timeit.default_timer()
-    command = [servers.HEALTHPILL, "diagnose", "--format=json", "--logdir", logdir]
+    command = [str(servers.HEALTHPILL), "diagnose", "--format=json", f"--logdir={logdir}"]
     origin = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)["origin"]
     if (origin["rank"], origin["step"], origin["tensor"]) != (CULPRIT, steps - 1, BAD_TENSOR):
         raise RuntimeError(f"the planted NaN was not found, but {origin}")
