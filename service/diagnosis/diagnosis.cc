@@ -344,6 +344,7 @@ absl::Status NoteMissingRanks(store::Reader& reader, store::AttemptSpan latest,
   origin.blind_spots.push_back(fmt::format(
       "rank {}'s own values were finite, so it got this from another rank", origin.attempt.rank));
   origin.source.reset();
+  origin.between.clear();
   return absl::OkStatus();
 }
 

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "service/model/json.h"
+#include "service/model/op_traits.h"
 
 namespace healthpill {
 namespace {
@@ -57,6 +58,12 @@ SourceLine LineIn(const Json& json) { return {json.at(0), json.at(1), json.at(2)
 
 }  // namespace
 
+int Merit(const Cause& cause) {
+  if (cause.op.empty() || (TraitsOfOp(cause.op) & op::kLeavesMemoryAsItIs) != 0) return 0;
+  if (cause.is_opaque()) return 1;
+  return cause.hidden_by.empty() ? 3 : 2;
+}
+
 Fact ToFact(const Cause& cause) {
   Json json = {{"order", cause.order},
                {"tensor", cause.tensor},
@@ -74,7 +81,9 @@ Fact ToFact(const Cause& cause) {
   for (const auto& [op, source] : cause.candidates) {
     json["candidates"].push_back(Json::array({op, source ? LineJson(*source) : Json()}));
   }
-  return {std::string(Fact::kCause), fmt::format("{} {}", cause.order, cause.tensor), cause.step,
+  // A fact replaces one with the same subject.
+  const std::string subject = cause.tensor.empty() ? std::to_string(Merit(cause)) : cause.tensor;
+  return {std::string(Fact::kCause), fmt::format("{} {}", cause.order, subject), cause.step,
           Dump(json)};
 }
 

@@ -19,7 +19,15 @@ struct SourceLine {
 // What an op took.
 struct Input {
   // Numbered as collector.proto's OperandKind.
-  enum class Kind : uint8_t { kComputed, kConstant, kData, kBuffer, kLabels, kIgnoredLabel };
+  enum class Kind : uint8_t {
+    kComputed,
+    kConstant,
+    kData,
+    kBuffer,
+    kLabels,
+    kIgnoredLabel,
+    kGradient
+  };
 
   std::string tensor;
   std::optional<Record> record;
@@ -45,9 +53,16 @@ struct Cause {
   std::vector<int64_t> rows;
   std::vector<Candidate> candidates;
 
+  // Whether all that is known is that the op's derivative was given finite gradients.
+  bool is_opaque() const { return !inputs.empty() && inputs[0].kind == Input::Kind::kGradient; }
+
   // False if only the rows are known.
   bool blames_an_op() const { return !op.empty() || !candidates.empty(); }
 };
+
+// Of several causes for one gradient, the one with the most explains it best: an op in the backward
+// pass; then a value that the forward pass hid; then a kernel, which may only have met that value.
+int Merit(const Cause& cause);
 
 // The store keeps a cause as a fact whose value is JSON.
 Fact ToFact(const Cause& cause);

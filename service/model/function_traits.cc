@@ -53,7 +53,7 @@ constexpr auto kFunctions = std::to_array<std::pair<const char*, OpTraits>>({
     {"a(rc)?cosh", op::kIsAreaCosine},
     {"reciprocal|rsqrt", op::kDividesByFirst},
     {"(true_?|floor_?)?div(ide)?|f?mod|remainder", op::kDividesBySecond},
-    {"mul(tiply)?|linear|matmul|b?mm|mv|dot|einsum|outer", op::kMultiplies},
+    {"mul(tiply)?|linear|matmul|b?mm|mv|dot|einsum|outer|conv(_transpose)?[123]d", op::kMultiplies},
     {"add|sum|cumsum|mean", op::kAdds},
     {"sub(tract)?", op::kAdds | op::kSubtracts},
     {"(nan)?(mean|median)|.*_loss|(binary_)?cross_entropy.*", op::kIsMean},

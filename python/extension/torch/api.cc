@@ -83,6 +83,7 @@ Torch::Torch(const nb::module_& compat, nb::object tensors_in)
       unwrapped(compat.attr("unwrapped")),
       tensors_in(std::move(tensors_in)),
       boolean(compat.attr("boolean")),
+      float16(compat.attr("float16")),
       parameter_type(compat.attr("Parameter")),
       plain_type(compat.attr("Tensor")),
       to_dlpack(compat.attr("to_dlpack")),

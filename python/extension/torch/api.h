@@ -57,6 +57,7 @@ class Torch {
   }
 
   bool IsFloating(nb::handle tensor) const;
+  bool IsFloat16(nb::handle tensor) const { return dtype_(tensor).is(float16); }
   bool RequiresGrad(nb::handle tensor) const { return IsTrue(requires_grad_(tensor)); }
   nb::object GradFn(nb::handle tensor) const { return grad_fn_(tensor); }
   nb::object Base(nb::handle tensor) const { return base_(tensor); }
@@ -105,7 +106,7 @@ class Torch {
 
   const Names names;
   const nb::object is_grad_enabled, is_tracing, is_in_functorch, graph_task_id, current_node;
-  const nb::object unwrapped, tensors_in, boolean, parameter_type;
+  const nb::object unwrapped, tensors_in, boolean, float16, parameter_type;
 
   // A test may stand in for a GPU with these. With `to_dlpack` set, every tensor goes by a capsule.
   nb::object plain_type, to_dlpack, stream_of;

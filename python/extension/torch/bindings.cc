@@ -3,6 +3,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -95,6 +96,7 @@ void DefineOps(nb::module_& module) {
       .def("enter_backward", &Ops::EnterBackward)
       .def("exit_backward", &Ops::ExitBackward)
       .def("forget", &Ops::Forget)
+      .def("watch_custom_function", &Ops::WatchCustomFunction)
       .def("suspect_gradients", &Ops::SuspectGradients)
       .def("clear", [](Ops& self) { self.values->Clear(); })
       .def("value_of", [](Ops& self, nb::handle tensor) { return self.values->Of(tensor); })

@@ -22,9 +22,9 @@ bool CanBeSingular(const recorder::Value& result) {
 
 }  // namespace
 
-void Derivative::Watch(const std::shared_ptr<Values>& values, const recorder::Value& result,
-                       nb::handle last, std::vector<nb::object> earlier) {
-  if (!result.operands || !CanBeSingular(result)) return;
+std::optional<Derivative> Derivative::OfSingular(const std::shared_ptr<Values>& values,
+                                                 const recorder::Value& result) {
+  if (!result.operands || !CanBeSingular(result)) return std::nullopt;
   const recorder::Arguments operands = *result.operands;
   std::vector<recorder::ValuePtr> tensors;
   for (const recorder::Argument& operand : operands) {
@@ -34,20 +34,27 @@ void Derivative::Watch(const std::shared_ptr<Values>& values, const recorder::Va
   }
   values->tape->ReadNow(tensors, result.site->operands[0]);  // Autograd may not keep them.
 
-  auto op = std::make_shared<recorder::OpGraph>();
-  op->reserve(operands.size() + 1);
+  recorder::OpGraph op;
+  op.reserve(operands.size() + 1);
   for (const auto& [value, number] : operands) {
-    op->push_back(value ? recorder::Result{*value, std::nullopt, value->reading}
-                        : recorder::Result::OfNumber(number));
+    op.push_back(value ? recorder::Result{*value, std::nullopt, value->reading}
+                       : recorder::Result::OfNumber(number));
   }
-  op->push_back({result});
-  Derivative(values, std::move(op)).Hook(*values->torch, last, std::move(earlier));
+  op.push_back({result});
+  return Derivative(values, std::move(op));
 }
 
-void Derivative::Hook(const Torch& torch, nb::handle last, std::vector<nb::object> seen) const {
+Derivative Derivative::OfOpaque(const std::shared_ptr<Values>& values,
+                                const recorder::Computation& computation) {
+  return {values, {{computation}}};
+}
+
+void Derivative::Hook(const Torch& torch, nb::handle last, std::vector<nb::object> earlier) const {
+  std::vector<nb::object> seen = std::move(earlier);
+  const size_t most_seen = seen.size() + kMostNodes;
   const nb::object hook = nb::cast(*this, nb::rv_policy::copy);
   std::vector<nb::object> pending = {nb::borrow(last)};
-  while (!pending.empty() && seen.size() < kMostNodes) {
+  while (!pending.empty() && seen.size() < most_seen) {
     const nb::object node = std::move(pending.back());
     pending.pop_back();
     const auto is_node = [&](const nb::object& each) { return each.is(node); };
@@ -67,25 +74,27 @@ void Derivative::operator()(const nb::tuple& results, const nb::tuple& given) co
     return;
   }
   Harmlessly(*values, [&] {
-    const Torch::WithoutModes without_modes(*values->torch);
+    const Torch& torch = *values->torch;
+    const Torch::WithoutModes without_modes(torch);
+    recorder::Suspect suspect{.history = &op_->back().site->derivative,
+                              .question = recorder::Suspect::Question::kDerivative,
+                              .derivative = op_,
+                              .travels = op_->size() == 1};
+    for (const nb::handle gradient : given) {
+      if (!gradient.is_none()) suspect.given.push_back(values->Hold(torch.Inner(gradient)));
+    }
+    if (suspect.given.empty()) return;
     for (const nb::handle result : results) {
-      if (!result.is_none()) Suspect(*values, result, given);
+      if (result.is_none()) continue;
+      suspect.value = values->HoldDetached(torch.Inner(result));
+      values->tape->AddSuspect(suspect);
+      HookSecondDerivative(torch, result, given);
     }
   });
 }
 
-void Derivative::Suspect(Values& values, nb::handle result, const nb::tuple& given) const {
-  const Torch& torch = *values.torch;
-  recorder::Suspect suspect{.value = values.Hold(torch.Inner(result)),
-                            .history = &op_->back().site->derivative,
-                            .question = recorder::Suspect::Question::kDerivative,
-                            .derivative = op_};
-  for (const nb::handle gradient : given) {
-    if (!gradient.is_none()) suspect.given.push_back(values.Hold(torch.Inner(gradient)));
-  }
-  values.tape->AddSuspect(std::move(suspect));
-
-  // A double backward will take this one's derivative.
+void Derivative::HookSecondDerivative(const Torch& torch, nb::handle result,
+                                      const nb::tuple& given) const {
   const nb::object last = torch.GradFn(result);
   if (last.is_none()) return;
   std::vector<nb::object> earlier = {Call(torch.current_node)};

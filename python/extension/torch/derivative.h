@@ -1,7 +1,9 @@
-// Watches the backward pass of an op whose derivative can be singular.
+// Watches the backward pass of one op: if it is given finite gradients and makes a bad one, it is
+// to blame. A hook is too dear for every op, so only those that are apt to do that get one.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "python/extension/torch/values.h"
@@ -10,19 +12,26 @@ namespace healthpill::python {
 
 class Derivative {
  public:
+  // Its operands are read now, so that a report can give the reason. Nothing if the program's
+  // numbers rule out a singularity.
+  static std::optional<Derivative> OfSingular(const std::shared_ptr<Values>& values,
+                                              const recorder::Value& result);
+
+  // For a kernel of which nothing is known. A healthy light step reads nothing for it.
+  static Derivative OfOpaque(const std::shared_ptr<Values>& values,
+                             const recorder::Computation& computation);
+
   // Hooks the nodes that the op added to autograd's graph: from `last` back to the `earlier` ones.
-  static void Watch(const std::shared_ptr<Values>& values, const recorder::Value& result,
-                    nb::handle last, std::vector<nb::object> earlier);
+  void Hook(const Torch& torch, nb::handle last, std::vector<nb::object> earlier) const;
 
   // Autograd calls it after each of those nodes.
   void operator()(const nb::tuple& results, const nb::tuple& given) const;
 
  private:
-  Derivative(std::weak_ptr<Values> values, std::shared_ptr<const recorder::OpGraph> op)
-      : values_(std::move(values)), op_(std::move(op)) {}
+  Derivative(std::weak_ptr<Values> values, recorder::OpGraph op)
+      : values_(std::move(values)), op_(std::make_shared<recorder::OpGraph>(std::move(op))) {}
 
-  void Hook(const Torch& torch, nb::handle last, std::vector<nb::object> seen) const;
-  void Suspect(Values& values, nb::handle result, const nb::tuple& given) const;
+  void HookSecondDerivative(const Torch& torch, nb::handle result, const nb::tuple& given) const;
 
   std::weak_ptr<Values> values_;
   std::shared_ptr<const recorder::OpGraph> op_;  // As a Suspect has it.

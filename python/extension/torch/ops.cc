@@ -8,7 +8,6 @@
 #include <string>
 #include <utility>
 
-#include "python/extension/torch/derivative.h"
 #include "python/extension/torch/harmless.h"
 
 namespace healthpill::python {
@@ -112,7 +111,7 @@ nb::object Ops::Run(nb::handle called, nb::handle arguments, nb::handle kwargs) 
   const nb::object function = known.original;
   if (!is_noting) return Invoke(function, args, kwargs);
   const Treatment treatment = known.treatment;
-  const Invocation call{*known.function, args, kwargs};
+  const Invocation call{*known.function, args, kwargs, known.is_fused};
   if (treatment == Treatment::kBackward) {
     return values->Tell("run_backward", function, args, kwargs ? nb::borrow(kwargs) : nb::dict());
   }
@@ -154,8 +153,12 @@ const Ops::Known& Ops::Recognize(nb::handle callable) {
   if (name == "isnan" || name == "isinf" || name == "isfinite") {
     treatment = Treatment::kTestsFiniteness;
   }
+  const bool is_of_torch_ops =
+      nb::cast<std::string>(original.type().attr("__module__")) == "torch._ops";
+  const bool is_fused = function.Is(op::kIsAttention) || (is_of_torch_ops && function.traits == 0);
   if (known_.size() >= kMostKnown) std::exchange(known_, {});
-  return known_[callable.ptr()] = {nb::borrow(callable), std::move(original), &function, treatment};
+  return known_[callable.ptr()] = {nb::borrow(callable), std::move(original), &function, treatment,
+                                   is_fused};
 }
 
 void Ops::NoteProperty(nb::handle accessor, nb::handle tensor, nb::handle result) {
@@ -186,7 +189,7 @@ Ops::Results Ops::ResultsIn(const Invocation& call, nb::handle result) const {
 }
 
 void Ops::Note(const Invocation& call, nb::handle result) {
-  const auto& [function, args, kwargs] = call;
+  const auto& [function, args, kwargs, is_fused] = call;
   const Results results = ResultsIn(call, result);
   if (results.empty()) return;
   const nb::object frame = Sites::CurrentFrame();
@@ -220,7 +223,9 @@ void Ops::Note(const Invocation& call, nb::handle result) {
     values->Tell("on_loss_function", function.name, args[0], args[1], operands[0].value);
   }
   if (values->tape->MayHaveGradient(*value)) {
-    WatchGradient(call, *value, results.back(), NodesOf(call));
+    // A fused kernel's later results are statistics, which may have no gradient.
+    const nb::handle main = is_fused ? results.front() : results.back();
+    WatchGradient(call, *value, main, NodesOf(call, main));
   }
 }
 
@@ -241,7 +246,7 @@ nb::object Ops::RunInPlace(nb::handle function, const Invocation& call) {
     computation.site = site;
     computation.caller = caller;
     Arguments found = OperandsOf(call);
-    earlier_nodes = NodesOf(call);
+    earlier_nodes = NodesOf(call, target);
     if (const nb::object base = torch_.Base(target); !base.is_none()) before = values->Of(base);
     ReadBeforeOverwriting(before, site->operands[0]);
     if (!call.function.Is(op::kWrites) && !found.empty() && found[0].value != nullptr) {
@@ -332,10 +337,13 @@ void Ops::ReadBeforeOverwriting(const ValuePtr& value, recorder::History& histor
 
 void Ops::WatchGradient(const Invocation& call, const Value& value, nb::handle result,
                         std::vector<nb::object> earlier_nodes) {
-  if (value.Is(op::kIsSingular)) {
-    if (!value.has_gradient) return;
-    Derivative::Watch(values, value, torch_.GradFn(result), std::move(earlier_nodes));
-  } else if (value.Is(op::kHides | op::kDrops)) {
+  if (HooksDerivative(call, result) && torch_.RequiresGrad(result)) {
+    const std::optional<Derivative> derivative = value.Is(op::kIsSingular)
+                                                     ? Derivative::OfSingular(values, value)
+                                                     : Derivative::OfOpaque(values, value);
+    if (derivative) derivative->Hook(torch_, torch_.GradFn(result), std::move(earlier_nodes));
+  }
+  if (value.Is(op::kHides | op::kDrops) && !value.Is(op::kIsSingular)) {
     bool is_masked = value.Is(op::kHides) && !value.Is(op::kMoves);
     ForEachArgument(call.args, call.kwargs, [&](nb::handle argument) {
       is_masked |= value.Is(op::kHides) && torch_.IsTensor(argument) &&
@@ -343,6 +351,14 @@ void Ops::WatchGradient(const Invocation& call, const Value& value, nb::handle r
     });
     values->tape->SuspectHidden(value, is_masked);
   }
+}
+
+std::optional<Derivative> Ops::WatchCustomFunction(std::string_view name) {
+  if (!is_noting) return std::nullopt;
+  const auto [site, caller, is_compiled] = values->sites->Find(Sites::CurrentFrame(), caller_);
+  if (is_compiled) return std::nullopt;
+  return Derivative::OfOpaque(values,
+                              {.function = &Function::Named(name), .site = site, .caller = caller});
 }
 
 void Ops::SuspectGradients(const nb::tuple& results, const nb::tuple& /*given*/) {
@@ -377,12 +393,25 @@ Arguments Ops::OperandsOf(const Invocation& call) {
   return operands;
 }
 
+// The gradient of a product overflows float16 easily, and the wider types hardly ever.
+bool Ops::HooksDerivative(const Invocation& call, nb::handle result) const {
+  const Function& function = call.function;
+  return function.Is(op::kIsSingular) || call.is_fused ||
+         (function.Is(op::kMultiplies) && torch_.IsFloat16(result));
+}
+
 // The grad_fns of its arguments, if they are needed.
-std::vector<nb::object> Ops::NodesOf(const Invocation& call) const {
+std::vector<nb::object> Ops::NodesOf(const Invocation& call, nb::handle result) const {
   std::vector<nb::object> nodes;
-  if (!call.function.Is(op::kIsSingular)) return nodes;
+  if (!HooksDerivative(call, result)) return nodes;
+  const auto add = [&](nb::handle each) {
+    if (torch_.IsTensor(each)) nodes.push_back(torch_.GradFn(each));
+  };
   ForEachArgument(call.args, call.kwargs, [&](nb::handle argument) {
-    if (torch_.IsTensor(argument)) nodes.push_back(torch_.GradFn(argument));
+    add(argument);
+    if (PyList_CheckExact(argument.ptr()) || PyTuple_CheckExact(argument.ptr())) {
+      for (const nb::handle each : argument) add(each);
+    }
   });
   return nodes;
 }

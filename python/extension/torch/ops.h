@@ -2,9 +2,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "python/extension/torch/derivative.h"
 #include "python/extension/torch/values.h"
 
 namespace healthpill::python {
@@ -26,6 +29,9 @@ class Ops {
 
   // Ends the blocks under way, and lets go of all tensors.
   void Forget();
+
+  // A hook for the node of a custom function that is being applied, unless nothing is noted.
+  std::optional<Derivative> WatchCustomFunction(std::string_view name);
 
   // A hook for after a custom function's `backward`.
   void SuspectGradients(const nb::tuple& results, const nb::tuple& given);
@@ -50,12 +56,14 @@ class Ops {
     nb::object original;  // Another, if the callable is some library's patch around it.
     const recorder::Function* function;
     Treatment treatment;
+    bool is_fused;  // An attention, or an extension's op: one kernel gives all its gradients.
   };
 
   struct Invocation {
     const recorder::Function& function;
     nb::tuple args;
     nb::handle kwargs;  // Null if there are none.
+    bool is_fused;
 
     nb::handle Keyword(const char* name) const;
   };
@@ -76,7 +84,8 @@ class Ops {
 
   Results ResultsIn(const Invocation& call, nb::handle result) const;
   recorder::Arguments OperandsOf(const Invocation& call);
-  std::vector<nb::object> NodesOf(const Invocation& call) const;
+  bool HooksDerivative(const Invocation& call, nb::handle result) const;
+  std::vector<nb::object> NodesOf(const Invocation& call, nb::handle result) const;
   bool IsNoted(nb::handle tensor) const;
 
   const Torch& torch_;

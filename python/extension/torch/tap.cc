@@ -135,7 +135,7 @@ void Tap::WatchForTraining(const Output& output, nb::handle args, Place place) {
 // Checkpointing runs a forward pass again, of which only the gradients are new.
 void Tap::Forget(const Outputs& outputs, nb::handle args) {
   recorder::Tape& tape = *hooks_->values->tape;
-  if (tape.has_questions()) hooks_->journal.ReadSentinels();
+  if (tape.has_urgent_suspects()) hooks_->journal.ReadSentinels();
   for (const Output& output : outputs) {
     const ValuePtr value = hooks_->Watch(output.tensor, output.slot->activation->name);
     if (output.slot->is_wanted) WatchForTraining(output, args, traits_.place);

@@ -111,6 +111,12 @@ ValuePtr Values::Hold(nb::handle tensor) {
   return tape->Add({.has_gradient = has_gradient}, std::nullopt, std::move(held));
 }
 
+ValuePtr Values::HoldDetached(nb::handle tensor) {
+  return tape->Add({}, std::nullopt,
+                   std::make_unique<TorchTensor>(*torch, tensor, torch->VersionOf(tensor),
+                                                 TorchTensor::Grip::kDetached));
+}
+
 ValuePtr Values::AsViewOf(nb::handle tensor, ValuePtr whole, const char* function) {
   return AddResult(tensor,
                    {.function = &recorder::Function::Named(function),

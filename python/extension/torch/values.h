@@ -31,6 +31,9 @@ class Values {
   // For a tensor that no op will take, such as a gradient.
   recorder::ValuePtr Hold(nb::handle tensor);
 
+  // Autograd would copy a parameter's gradient if we held the very tensor.
+  recorder::ValuePtr HoldDetached(nb::handle tensor);
+
   recorder::ValuePtr AddResult(nb::handle tensor, recorder::Computation computation,
                                recorder::Arguments operands);
   void Alias(nb::handle tensor, recorder::ValuePtr value);

@@ -21,7 +21,7 @@ if torch.__version__ < (2, 4):
 
 # Tensors. The extension takes these by their names.
 
-Tensor, Parameter, boolean = torch.Tensor, torch.nn.Parameter, torch.bool
+Tensor, Parameter, boolean, float16 = torch.Tensor, torch.nn.Parameter, torch.bool, torch.float16
 TensorBase = torch._C.TensorBase
 TENSOR_ATTRIBUTES = {
     "version": "_version",

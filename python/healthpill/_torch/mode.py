@@ -1,6 +1,7 @@
 """The torch function mode through which ops are noted. All watchers on a thread share one."""
 
 import collections
+import contextlib
 import functools
 import gc
 import inspect
@@ -21,6 +22,7 @@ from healthpill._torch.patches import SharedPatch, place_mode
 
 _SITES = _native.Sites(_source)
 _MOST_INSPECTED = 8
+_DERIVATIVE = "healthpill.derivative"
 
 # An op may run in the eager part of a compiled function, and native code then calls these.
 for _function in (_source.owner_of, _source.line_at, compat.inner_of, compat.unwrapped):
@@ -151,6 +153,7 @@ class Mode(torch.overrides.TorchFunctionMode):
         attention.keep_fused_paths(self, has_users)
         warning_lines.keep(self, has_users)
         _SWAPS.set_wanted(id(self), has_users)
+        _CUSTOM_FUNCTIONS.set_wanted(id(self), has_users)
 
     @compiled.never_compiled
     def run_backward(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
@@ -222,13 +225,19 @@ class Mode(torch.overrides.TorchFunctionMode):
     @compiled.never_compiled
     def on_unseen_node(self, node: Any) -> None:
         """A custom function's `backward` is Python, whose ops are noted as any others are."""
-        if not isinstance(node, BackwardCFunction) or "healthpill.ops" in node.metadata:
-            return
-        owner = compat.custom_function_of(node)
-        if not owner.__module__.startswith("torch.") or owner.__name__ == "CheckpointFunction":
+        pending = [node]
+        while pending:  # One may have fed another with no op that we saw.
+            node = pending.pop()
+            if not isinstance(node, BackwardCFunction) or "healthpill.ops" in node.metadata:
+                continue
             node.metadata["healthpill.ops"] = True
-            node.register_prehook(self._before_custom_backward)
-            node.register_hook(self.ops.suspect_gradients)
+            pending += (each for each, _ in node.next_functions)
+            owner = compat.custom_function_of(node)
+            if not _is_pytorchs(owner) or owner.__name__ == "CheckpointFunction":
+                node.register_prehook(self._before_custom_backward)
+                node.register_hook(self.ops.suspect_gradients)
+            if derivative := vars(node).pop(_DERIVATIVE, None):
+                node.register_hook(derivative)
 
     @compiled.never_compiled
     def on_error(self, error: str) -> None:
@@ -281,6 +290,22 @@ def _run_engine(*args: Any, run: Any = compat.run_engine, **kwargs: Any) -> Any:
 
 
 _ENGINE = SharedPatch((torch.autograd, compat.RUN_ENGINE, _run_engine))
+
+
+def _is_pytorchs(function: type) -> bool:
+    return function.__module__.startswith("torch.")
+
+
+@compiled.never_compiled
+def _init_node(node: Any) -> None:
+    """No mode sees a custom function's `apply`, but that begins by making its node. The node can
+    take a hook only later, when the line that applied it is no longer known."""
+    with contextlib.suppress(Exception):  # As on a thread that has no mode.
+        if not _is_pytorchs(owner := compat.custom_function_of(node)):
+            vars(node)[_DERIVATIVE] = _of_thread.mode.ops.watch_custom_function(owner.__name__)
+
+
+_CUSTOM_FUNCTIONS = SharedPatch((BackwardCFunction, "__init__", _init_node))
 
 
 @functools.wraps(torch.utils.swap_tensors)

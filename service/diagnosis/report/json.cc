@@ -48,6 +48,9 @@ Json OriginJson(const Origin& origin) {
   json["candidates"] = List(origin.candidates, [](const Cause::Candidate& candidate) -> Json {
     return {{"op", candidate.op}, {"source", SourceJson(candidate.source)}};
   });
+  json["between"] = List(origin.between, [](const Origin::Bound& bound) -> Json {
+    return {{"tensor", bound.tensor}, {"source", SourceJson(bound.source)}};
+  });
   json["rows"] = origin.rows;
   const auto row = [&](const Record& record) {
     return ToJson(origin.attempt, origin.step, record);

@@ -86,6 +86,18 @@ Lines CandidateLines(const Origin& origin) {
   return lines;
 }
 
+Lines BetweenLines(const Origin& origin) {
+  if (origin.between.empty()) return {};
+  Lines lines = {{"it went bad in the backward pass of one of the ops that run"}};
+  for (const auto& [tensor, source] : origin.between | std::views::take(kMostListed + 1)) {
+    const std::string place = source ? fmt::format(", at {}:{}", source->file, source->line) : "";
+    lines.push_back(
+        {fmt::format("  {} {}{}", lines.size() == 1 ? "after" : "up to", tensor, place)});
+    if (source && !source->text.empty()) lines.push_back({"    " + source->text});
+  }
+  return lines;
+}
+
 Lines WhyLines(const Diagnosis& diagnosis) {
   Lines lines;
   if (!diagnosis.origin->why.empty()) lines.push_back({diagnosis.origin->why});
@@ -373,6 +385,7 @@ Report MakeReport(const Diagnosis& diagnosis) {
     report.Add("caveats", "Caveats", CaveatLines(*origin));
     if (!origin->remark.empty()) report.Add("remark", "Remark", {{origin->remark}});
     report.Add("candidates", "Ops", CandidateLines(*origin));
+    report.Add("between", "Ops", BetweenLines(*origin));
     report.Add("why", "Why", WhyLines(diagnosis));
     if (!origin->remedy.empty()) report.Add("remedy", "Remedy", {{origin->remedy}});
     if (origin->source) report.Add("source", "Source", SourceLines(*origin->source));

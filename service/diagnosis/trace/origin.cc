@@ -170,6 +170,51 @@ std::vector<Record> ModelInputsOf(const Snapshot& now, const Record& record) {
   return inputs;
 }
 
+// In a first step, state may have been bad before the update.
+std::optional<Reason> BlameUpdate(const Snapshot& now, const Origin& origin) {
+  const Record& record = origin.record;
+  if (!IsState(record.role)) return std::nullopt;
+  const bool had_finite_gradient = std::ranges::any_of(origin.inputs, [](const Input& input) {
+    return input.record && input.record->role == Role::kGradient &&
+           !HasNonFinite(input.record->summary);
+  });
+  std::vector<Record> state;
+  std::ranges::copy_if(now.records(), std::back_inserter(state), [&](const Record& each) {
+    return each.role == Role::kOptimizer && each.tensor.starts_with(record.tensor + ":");
+  });
+  Reason reason = had_finite_gradient ? ReasonForUpdate(record, state) : Reason();
+  if (now.is_first() && reason.why.empty()) return std::nullopt;
+  reason.why =
+      fmt::format("an optimizer update{}{}{}", had_finite_gradient ? " from finite gradients" : "",
+                  reason.why.empty() ? "" : ": ", reason.why);
+  return reason;
+}
+
+// An activation's gradient comes out of the backward pass of all the ops that lie between it and
+// the next watched tensors. If there are several, to name one would be a guess.
+absl::Status PlaceBetweenTensors(store::Reader& reader, const Snapshot& now, Origin& origin) {
+  const Record& record = origin.record;
+  const bool is_of_weight = now.Nearest(record.tensor, Role::kWeight) != nullptr ||
+                            now.Nearest(record.tensor, Role::kLocalGradient) != nullptr;
+  const std::vector<const Node*>& consumers = now.flow().Consumers(record.tensor);
+  if (record.role != Role::kGradient || is_of_weight || consumers.empty() ||
+      IsFromCompiledCode(now, record)) {
+    return absl::OkStatus();
+  }
+  const auto computes = [](const std::string& op) { return op != "Cast" && op != "a constant"; };
+  if (consumers.size() == 1 && std::ranges::count_if(consumers[0]->through, computes) <= 1) {
+    return absl::OkStatus();
+  }
+  origin.op.clear();
+  origin.source.reset();
+  origin.between.push_back({record.tensor});
+  for (const Node* consumer : consumers) origin.between.push_back({consumer->name});
+  for (auto& [tensor, source] : origin.between) {
+    HP_ASSIGN_OR_RETURN(source, FindSourceLine(reader, origin.attempt, tensor));
+  }
+  return absl::OkStatus();
+}
+
 void ApplyCause(const Snapshot& now, Cause cause, Origin& origin) {
   origin.rows = cause.rows;
   const Reason reason = ReasonFor(cause, now.IsLoss(origin.record));
@@ -267,16 +312,18 @@ absl::StatusOr<Origin> Explain(store::Reader& reader, const store::StoredAttempt
   HP_ASSIGN_OR_RETURN(origin.source, FindSourceLine(reader, attempt, blamed));
   origin.blind_spots = BlindSpots(attempt, now, origin);
   const Cause* cause = now.CauseOf(record);
-  if (now.is_light() && (cause == nullptr || !cause->blames_an_op()))
-    NoteUnreadTensors(now, origin);
+  if (cause == nullptr || !cause->blames_an_op()) {
+    if (now.is_light()) NoteUnreadTensors(now, origin);
+    if (!now.has_all_edges()) HP_RETURN_IF_ERROR(PlaceBetweenTensors(reader, now, origin));
+  }
   // An outline's ops are those of the forward pass, which say little of their derivatives.
   const Node* node = now.has_all_edges() || !IsGradient(record.role) ? now.NodeOf(record) : nullptr;
   if (origin.blind_spots.empty()) {
-    const Reason reason =
-        ReasonFor(node != nullptr ? now.flow().Traits(*node) : 0, origin.inputs, record);
-    const bool is_update = IsState(record.role) && !now.is_first();
-    origin.why = is_update ? "an optimizer update" : reason.why;
-    origin.remedy = is_update ? "" : reason.remedy;
+    const Reason reason = BlameUpdate(now, origin)
+                              .value_or(ReasonFor(node != nullptr ? now.flow().Traits(*node) : 0,
+                                                  origin.inputs, record));
+    origin.why = reason.why;
+    origin.remedy = reason.remedy;
   }
   origin.model_inputs = ModelInputsOf(now, record);
   HP_ASSIGN_OR_RETURN(const auto facts, reader.Facts({&attempt, 1}));

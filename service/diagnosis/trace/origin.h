@@ -32,6 +32,14 @@ struct Origin {
   std::string why;  // Empty unless op and inputs make it plain.
   std::string remedy;
 
+  // If any of several ops may have spoiled a gradient: the tensor before them, and those after.
+  // Then there is no `op` or `source`.
+  struct Bound {
+    std::string tensor;
+    std::optional<SourceLine> source;
+  };
+  std::vector<Bound> between;
+
   // These come from a trainer that watches its ops. Then `op`, `inputs` and `source` are those of
   // the op that did it, which may lie some way before the record.
   std::optional<Record> op_output;

@@ -250,6 +250,16 @@ Found SingularDerivative(const Operation& op) {
   return std::nullopt;
 }
 
+// The inputs are the finite gradients that came in. Any other kernel may have divided by zero.
+Found OpaqueDerivative(const Operation& op) {
+  if (!op.Is(op::kOnlyOverflows | op::kIsAttention) || !op.Gave(kInf) ||
+      op.output.dtype != DType::kFloat16) {
+    return std::nullopt;
+  }
+  return Reason{"a float16 overflow in the derivative",
+                "compute this in float32 or bfloat16, or lower the loss scale"};
+}
+
 Found ForwardReason(const Operation& op, bool is_in_loss) {
   if (op.Is(op::kIsCollective)) {
     return Reason{"it came from another rank, or else the sum over the ranks overflowed"};
@@ -278,9 +288,30 @@ Reason ReasonFor(OpTraits traits, std::span<const Input> inputs, const Record& o
   return Overflow(op).value_or(Reason());
 }
 
+Reason ReasonForUpdate(const Record& spoiled, std::span<const Record> state) {
+  if (spoiled.role == Role::kOptimizer && spoiled.dtype &&
+      NonFiniteKinds(spoiled.summary) == kPosInf) {
+    return {fmt::format("its state overflowed {}", Name(*spoiled.dtype)),
+            "clip the gradients, or keep the state in a wider type"};
+  }
+  const auto is_lost_second_moment = [](const Record& record) {
+    const Pill pill = PillOf(record);
+    return record.dtype == DType::kFloat16 && pill.zero > 0 &&
+           pill.negative + pill.nonfinite() == 0;
+  };
+  if (std::ranges::any_of(state, is_lost_second_moment)) {
+    return {
+        "it divided by a second moment that is zero in float16, where an epsilon below 3e-8 "
+        "rounds to zero too",
+        "keep the weights in float32 and use autocast, or pass an eps of 1e-4 or more"};
+  }
+  return {};
+}
+
 Reason ReasonFor(const Cause& cause, bool is_in_loss) {
   if (!cause.output) return {};
   const Operation op{TraitsOfOp(cause.op), cause.inputs, *cause.output};
+  if (cause.is_opaque()) return OpaqueDerivative(op).value_or(Reason());
   if (cause.is_backward) return SingularDerivative(op).value_or(Reason());
   Reason reason = ForwardReason(op, is_in_loss || !cause.hidden_by.empty()).value_or(Reason());
   if (!cause.hidden_by.empty()) {

@@ -18,6 +18,9 @@ struct Reason {
 // For a node of a graph, of which only the watched inputs are known.
 Reason ReasonFor(OpTraits traits, std::span<const Input> inputs, const Record& output);
 
+// For an optimizer that had finite gradients. `state` is what it keeps for the same weight.
+Reason ReasonForUpdate(const Record& spoiled, std::span<const Record> state);
+
 // For an op that was seen with all its operands. `is_in_loss` says that the first tensor that it
 // spoiled is a loss.
 Reason ReasonFor(const Cause& cause, bool is_in_loss);

@@ -38,12 +38,9 @@ Snapshot::Snapshot(const Step& step, std::vector<Record> records, std::vector<Ca
   }
 }
 
-// A gradient's causes name no tensor. Its own is the last that came before it, and one in the
-// backward pass goes before a value that the forward pass hid.
+// A gradient's causes name no tensor. Its own is the last that came before it, of the best.
 const Cause* Snapshot::CauseOf(const Record& record) const {
-  const auto precedence = [](const Cause& cause) {
-    return std::pair(cause.hidden_by.empty(), cause.order);
-  };
+  const auto precedence = [](const Cause& cause) { return std::pair(Merit(cause), cause.order); };
   const Cause* found = nullptr;
   for (const Cause& cause : causes_) {
     if (cause.tensor == record.tensor && cause.order == record.order) return &cause;

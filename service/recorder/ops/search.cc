@@ -17,8 +17,9 @@ bool IsKnownFinite(const Result& result) {
   return pill && KindsIn(*pill) == 0;
 }
 
-// `op` has the operands of the forward pass, and then the op.
-Cause CauseInDerivative(const OpGraph& op, const Reading& gradient) {
+Cause CauseInDerivative(const Search& search) {
+  const OpGraph& op = *search.derivative;
+  const Reading& gradient = *search.reading;
   const BadRows rows = gradient.AwaitRows();
   Cause cause{.op = op.back().function->name,
               .output = gradient,
@@ -27,6 +28,11 @@ Cause CauseInDerivative(const OpGraph& op, const Reading& gradient) {
               .is_backward = true};
   for (const Result& operand : std::span(op).first(op.size() - 1)) {
     cause.operands.push_back(operand.AsOperand());
+  }
+  if (!cause.operands.empty()) return cause;
+  for (const size_t given : search.given) {
+    cause.operands.push_back({"the gradient that it was given",
+                              *search.evidence->graph[given].reading, Input::Kind::kGradient});
   }
   return cause;
 }
@@ -73,7 +79,7 @@ std::optional<Cause> Search::Conclude() {
   if (is_news && !std::ranges::all_of(given, is_finite)) return std::nullopt;
   if (history != nullptr) history->Note(*pill);
   if (!is_news) return std::nullopt;
-  if (question == kDerivative) return CauseInDerivative(*derivative, *reading);
+  if (question == kDerivative) return CauseInDerivative(*this);
 
   Blame& blame = *evidence->blame;
   std::optional<Cause> cause = question == kHidden

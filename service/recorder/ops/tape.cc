@@ -123,7 +123,7 @@ void Tape::ReadNow(std::span<const ValuePtr> values, History& history) {
 void Tape::AddSuspect(Suspect suspect) {
   if (suspects_.size() >= limits.values_in_model) return;
   suspect.number = NextNumber();
-  suspect.is_sentinel = Afford(*suspect.value);
+  suspect.is_sentinel = !(is_light && suspect.travels) && Afford(*suspect.value);
   if (suspect.is_sentinel || suspect.question != Suspect::Question::kNone) {
     suspects_.push_back(std::move(suspect));
   }
@@ -143,15 +143,14 @@ void Tape::SuspectHidden(const Value& result, bool is_masked) {
   });
 }
 
-bool Tape::has_questions() const {
-  return std::ranges::any_of(
-      suspects_, [](const Suspect& each) { return each.question != Suspect::Question::kNone; });
+bool Tape::has_urgent_suspects() const {
+  return std::ranges::any_of(suspects_, &Suspect::is_urgent);
 }
 
 std::vector<Suspect> Tape::TakeSuspects(bool ends_block) {
   std::vector<Suspect> taken;
   std::erase_if(suspects_, [&](const Suspect& suspect) {
-    const bool is_due = ends_block || suspect.question != Suspect::Question::kNone;
+    const bool is_due = ends_block || suspect.is_urgent();
     if (is_due) taken.push_back(suspect);
     return is_due;
   });

@@ -27,12 +27,16 @@ struct Suspect {
   History* history;
   Question question = Question::kNone;
   const Function* hidden_by = nullptr;
-  std::shared_ptr<const OpGraph> derivative;  // The op's operands, and then the op.
+  std::shared_ptr<const OpGraph> derivative;  // The op's operands if they were read, and the op.
   std::vector<ValuePtr> given;
+  bool travels = false;  // If it is bad, so is a sentinel of its block, unless it does no harm.
 
   // The tape sets these.
   int64_t number = 0;
   bool is_sentinel = false;
+
+  // Otherwise it waits for the end of its block.
+  bool is_urgent() const { return question != Question::kNone && (is_sentinel || !travels); }
 };
 
 // For one thread at a time. Another may come in while a tensor is read or let go.
@@ -75,10 +79,9 @@ class Tape {
   }
   // `result` is that of an op that can keep a bad operand from it, perhaps by a mask.
   void SuspectHidden(const Value& result, bool is_masked);
-  // Those that have no question wait for the end of their block.
   std::vector<Suspect> TakeSuspects(bool ends_block);
 
-  bool has_questions() const;
+  bool has_urgent_suspects() const;
 
   // Whether the block's budget has room for reading the value, which then takes that room.
   bool Afford(const Value& value);
