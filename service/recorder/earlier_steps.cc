@@ -40,7 +40,7 @@ absl::Status ReadPill(SliceReader message, Pill& pill) {
 }
 
 absl::Status ReadTensor(SliceReader message, Record& record) {
-  enum { kName = 1, kRole, kDType, kShape, kPill, kShard = 11 };
+  enum { kName = 1, kRole = 2, kDType = 3, kShape = 4, kPill = 5, kShard = 11 };
   record.shape.emplace();
   return wire::Walk(message, [&](Field field) {
     if (field.tag == Tag(kName, wire::kBytes)) record.tensor = TextOf(field.bytes);
@@ -60,7 +60,7 @@ absl::Status ReadTensor(SliceReader message, Record& record) {
 }
 
 absl::Status ReadStep(SliceReader message, std::vector<Entry>& entries) {
-  enum { kNumber = 1, kTensors, kOutcome = 4, kIsLight };
+  enum { kNumber = 1, kTensors = 2, kOutcome = 4, kIsLight = 5 };
   Part part;
   int64_t outcome = 0;
   int64_t is_light = 0;

@@ -56,7 +56,7 @@ std::string FileLayout::Begin() {
   return bytes;
 }
 
-std::string FileLayout::StatusFrame(LastWord word, const std::vector<std::string>& losses) const {
+std::string FileLayout::StatusFrame(LastWord word, const std::vector<std::string>& losses) {
   const auto frame = [&] {
     const std::string status = EncodeFileStatus(word.drops, word.is_closing, losses, word.failure);
     return FrameOf(status, kStatusBytes);

@@ -28,7 +28,7 @@ class FileLayout {
   void StopListing();
 
   // What is to be written over the status, which lies at that offset.
-  std::string StatusFrame(LastWord word, const std::vector<std::string>& losses) const;
+  static std::string StatusFrame(LastWord word, const std::vector<std::string>& losses);
   int64_t status_offset() const { return status_offset_; }
 
  private:

@@ -14,7 +14,7 @@ constexpr size_t kMostWaitingWarnings = 64;
 
 std::string SubjectOf(const Finding& finding) {
   const bool is_number = finding.tensor.find_first_not_of("0123456789.") == std::string::npos;
-  const std::string name = (is_number ? "module " : "") + finding.tensor;
+  std::string name = (is_number ? "module " : "") + finding.tensor;
   if (!IsGradient(finding.role)) return name;
   return finding.kind == rules::LossSpike::kKind ? "the gradients' norm"
                                                  : "the gradient of " + name;

@@ -201,7 +201,7 @@ class Writer {
     const Gist gist(losses.size(), word.is_closing,
                     word.failure ? std::optional(word.failure->origin.step) : std::nullopt);
     if (!file_ || (std::exchange(written_, gist) == gist && trouble.ok())) return;
-    file_->WriteOver(layout_->status_offset(), layout_->StatusFrame(word, losses)).IgnoreError();
+    file_->WriteOver(layout_->status_offset(), FileLayout::StatusFrame(word, losses)).IgnoreError();
   } catch (const std::bad_alloc&) {
     written_ = {};
   }

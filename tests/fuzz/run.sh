@@ -38,8 +38,9 @@ build() {
   protoc --cpp_out "$out" proto/tensorflow/{debug_service,event,graph}.proto proto/healthpill/v1/collector.proto
   compile parsers "$sanitize -fsanitize=fuzzer-no-link" \
     service/ingest/tfdbg/{data_type,dumps,event,events_file,graph,metadata,sources}.cc \
-    service/debugger/{condition,slice}.cc service/model/{cause,json,name_pattern,record}.cc \
-    service/ingest/files/frames.cc service/ingest/native/{batch,tensor}.cc service/model/loss/*.cc \
+    service/debugger/{condition,slice}.cc \
+    service/model/{cause,function_traits,json,name_pattern,op_traits,record}.cc \
+    service/ingest/files/{contents,frames}.cc service/ingest/native/{batch,tensor}.cc service/model/loss/*.cc \
     kernels/dtype.cc &
   parsers=$!
   # Coverage of the oracles would only mislead the fuzzer.

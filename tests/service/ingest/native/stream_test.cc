@@ -120,7 +120,9 @@ TEST_F(NativeStreamTest, LightStepsAndCandidatesAreKept) {
   const std::vector<store::StoredStep> steps = reader->Steps(attempt).value();
   EXPECT_FALSE(steps.at(0).filtered);
   EXPECT_TRUE(steps.at(1).filtered);
-  const Cause cause = healthpill::ToCause(reader->Facts({&attempt, 1}).value()[0].at(0)).value();
+  std::vector<Fact> facts = reader->Facts({&attempt, 1}).value()[0];
+  std::erase_if(facts, [](const Fact& fact) { return fact.kind != Fact::kCause; });
+  const Cause cause = healthpill::ToCause(facts.at(0)).value();
   ASSERT_EQ(cause.candidates.size(), 2);
   EXPECT_EQ(cause.candidates[0].source.value().text, "a / b");
   EXPECT_EQ(cause.candidates[1].op, "add");
