@@ -29,7 +29,8 @@ target_link_libraries(healthpill_kernels
 
 if(HEALTHPILL_WITH_CUDA)
   target_sources(healthpill_kernels PRIVATE
-    cuda/captured_graph.cc cuda/card.cc cuda/device_tensor.cc cuda/in_place.cc cuda/launch.cu cuda/runtime.cc)
+    cuda/captured_graph.cc cuda/card.cc cuda/copy_ring.cc cuda/device_tensor.cc cuda/in_place.cc
+    cuda/launch.cu cuda/runtime.cc)
   set_source_files_properties(cuda/launch.cu PROPERTIES COMPILE_OPTIONS "${HEALTHPILL_KERNEL_FLAGS}")
   # Static, so that one binary runs with or without a driver.
   target_link_libraries(healthpill_kernels PUBLIC CUDA::cudart_static)

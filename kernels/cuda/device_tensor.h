@@ -41,6 +41,9 @@ struct Rows {
   uint32_t slices;
 };
 
+// How a tensor has tripped its trigger.
+enum class Trip : uint8_t { kNone, kLeap, kUnusualKind };
+
 // Values of a numeric dtype in device memory, each aligned to its size.
 struct DeviceTensor {
   const void* data;
@@ -64,8 +67,9 @@ struct DeviceTensor {
     return (KindsIn(tally) & ~usual) != 0;
   }
 
-  HEALTHPILL_HOST_DEVICE bool IsTrippedBy(const Tally& tally) const {
-    return HasUnusualKind(tally) || leap <= 0 || tally.max >= leap || -tally.min >= leap;
+  HEALTHPILL_HOST_DEVICE Trip TripBy(const Tally& tally) const {
+    if (HasUnusualKind(tally)) return Trip::kUnusualKind;
+    return leap <= 0 || tally.max >= leap || -tally.min >= leap ? Trip::kLeap : Trip::kNone;
   }
 };
 

@@ -33,7 +33,7 @@ struct DeviceLayout {
         mailboxes(streams * shares_in_a_scratch * sizeof(Tally)),
         counters(mailboxes + mailbox_count * sizeof(Mailbox)),
         trips(counters + streams * Workspace::kCountersInAScratch * sizeof(uint32_t)),
-        end(trips + 2 * slots * sizeof(bool)) {}
+        end(trips + 2 * slots * sizeof(Trip)) {}
 
   size_t shares_in_a_scratch;
   size_t mailbox_count;
@@ -43,32 +43,6 @@ struct DeviceLayout {
   size_t trips;
   size_t end;
 };
-
-// Fills in the sentinels of a ticket's first launch, and returns how many ranges they take. That is
-// none, which leaves the gate open, if the device could not see them all.
-uint16_t ListSentinels(std::span<const Ticket> gate, const Ticket& gated, Batch& batch) {
-  uint16_t ranges = 0;
-  for (const Ticket& sentinel : gate) {
-    if (sentinel.stream != gated.stream || sentinel.first + sentinel.tensors > gated.first) {
-      return 0;
-    }
-    const uint64_t distance = gated.first - sentinel.first;
-    // The ticket's later launches are further away still.
-    if (distance > batch.workspace.slots || !std::in_range<uint16_t>(distance + gated.tensors)) {
-      return 0;
-    }
-    SentinelRange* last = ranges > 0 ? &batch.sentinels[ranges - 1] : nullptr;
-    if (last != nullptr && distance + last->count == last->distance) {
-      last->count += sentinel.tensors;
-    } else if (ranges == kMostSentinelRanges) {
-      return 0;
-    } else {
-      batch.sentinels[ranges++] = {static_cast<uint16_t>(distance),
-                                   static_cast<uint16_t>(sentinel.tensors)};
-    }
-  }
-  return ranges;
-}
 
 // Puts as many of the tensors into the batch as fit.
 void Fill(Batch& batch, std::span<const DeviceTensor> tensors) {
@@ -100,7 +74,7 @@ struct InPlaceReducer::Memory {
 
   Workspace ToWorkspace() const {
     return {.results = reinterpret_cast<Result*>(results_on_device),
-            .trips = reinterpret_cast<bool*>(on_device.get() + layout.trips),
+            .trips = reinterpret_cast<Trip*>(on_device.get() + layout.trips),
             .counters = reinterpret_cast<uint32_t*>(on_device.get() + layout.counters),
             .share_tallies = reinterpret_cast<Tally*>(on_device.get()),
             .slots = slots,
@@ -193,11 +167,36 @@ absl::Status InPlaceReducer::ValidateAll(std::span<const DeviceTensor> tensors) 
   return absl::OkStatus();
 }
 
+uint16_t InPlaceReducer::ListSentinels(std::span<const Ticket> gate, const Ticket& gated,
+                                       Sentinels& sentinels) const {
+  uint16_t ranges = 0;
+  for (const Ticket& sentinel : gate) {
+    if (sentinel.stream != gated.stream || sentinel.first + sentinel.tensors > gated.first) {
+      return 0;
+    }
+    const uint64_t distance = gated.first - sentinel.first;
+    // The ticket's later launches are further away still.
+    if (distance > workspace_.slots || !std::in_range<uint16_t>(distance + gated.tensors)) {
+      return 0;
+    }
+    SentinelRange* last = ranges > 0 ? &sentinels[ranges - 1] : nullptr;
+    if (last != nullptr && distance + last->count == last->distance) {
+      last->count += sentinel.tensors;
+    } else if (ranges == kMostSentinelRanges) {
+      return 0;
+    } else {
+      sentinels[ranges++] = {static_cast<uint16_t>(distance),
+                             static_cast<uint16_t>(sentinel.tensors)};
+    }
+  }
+  return ranges;
+}
+
 absl::Status InPlaceReducer::LaunchAll(Batch& batch, const Ticket& ticket,
                                        std::span<const DeviceTensor> tensors,
                                        std::span<const Ticket> gate, uint32_t& launched) const {
   batch.workspace = workspace_;
-  batch.sentinel_ranges = ListSentinels(gate, ticket, batch);
+  batch.sentinel_ranges = ListSentinels(gate, ticket, batch.sentinels);
   while (launched < tensors.size()) {
     Fill(batch, tensors.subspan(launched));
     HP_RETURN_IF_ERROR(ToStatus(Launch(batch, ticket.stream.handle), "launching the kernel"));

@@ -79,6 +79,7 @@ class InPlaceReducer {
 
  private:
   friend class CapturedGraph;
+  friend class CopyRing;
 
   struct Memory;
 
@@ -108,6 +109,11 @@ class InPlaceReducer {
   InPlaceReducer(Context context, std::unique_ptr<Memory> memory);
 
   static absl::Status ValidateAll(std::span<const DeviceTensor> tensors);
+
+  // Fills in the sentinels of a ticket's first launch, and returns how many ranges they take. That
+  // is none if the device could not see them all.
+  uint16_t ListSentinels(std::span<const Ticket> gate, const Ticket& gated,
+                         Sentinels& sentinels) const;
 
   // Queues the launches for a ticket's tensors, and counts in `launched` those that got one. The
   // caller has set the batch's mailbox, assignment and offset.

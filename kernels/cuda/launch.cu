@@ -47,9 +47,10 @@ __device__ __forceinline__ TileLayout FirstTile(const DeviceTensor& tensor, uint
 }
 
 // One store, which the host may be polling.
-__device__ __forceinline__ void StoreForHost(Arrival* address, Arrival value) {
+template <class T>
+__device__ __forceinline__ void StoreForHost(T* address, T value) {
 #ifdef __CUDA_ARCH__
-  *static_cast<volatile Arrival*>(address) = value;
+  *static_cast<volatile T*>(address) = value;
 #else
   std::atomic_ref(*address).store(value, std::memory_order_release);
 #endif
@@ -96,7 +97,7 @@ __device__ __forceinline__ bool IsOpen(const Batch& batch, Assignment current) {
 // The last block delivers, since the host may then reuse what the others had to read.
 __device__ __forceinline__ void Skip(const Batch& batch, Assignment current) {
   if (!IsLast(Counters(batch, current) + kMostTensorsInALaunch, batch.blocks())) return;
-  if (threadIdx.x < batch.tensor_count) batch.TripOf(current, threadIdx.x) = false;
+  if (threadIdx.x < batch.tensor_count) batch.TripOf(current, threadIdx.x) = Trip::kNone;
   __syncthreads();
   if (threadIdx.x == 0) {
     __threadfence_system();
@@ -169,7 +170,7 @@ __device__ __forceinline__ void Deliver(const Batch& batch, const Progress& prog
     result.bad_rows.count = 0;
   }
   if (threadIdx.x == 0) {
-    batch.TripOf(progress.assignment, progress.tensor) = tensor.IsTrippedBy(progress.tally);
+    batch.TripOf(progress.assignment, progress.tensor) = tensor.TripBy(progress.tally);
     result.tally = progress.tally;
     __threadfence_system();
     StoreForHost(&result.arrival, Arrival::kRead);
@@ -197,6 +198,52 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     __syncthreads();
     if (threadIdx.x == 0) StartShare(batch, progress.share + batch.blocks(), progress);
     __syncthreads();
+  }
+}
+
+__device__ __forceinline__ bool HasUnusualSentinel(const Copy& copy) {
+  bool is_unusual = false;
+  for (uint32_t i = 0; i < copy.sentinel_ranges; ++i) {
+    const SentinelRange range = copy.sentinels[i];
+    const uint32_t first = copy.place + copy.places - range.distance;
+    for (uint32_t k = threadIdx.x; k < range.count; k += kThreads) {
+      is_unusual |= copy.trips[(first + k) % copy.places] == Trip::kUnusualKind;
+    }
+  }
+  return __syncthreads_or(static_cast<int>(is_unusual)) != 0;
+}
+
+// Returns the word of the ring that follows the piece.
+__device__ __forceinline__ uint64_t AppendPiece(const Copy& copy, Piece piece, uint64_t start) {
+  constexpr uint64_t kWordBytes = sizeof(Copy::Word);
+  const uint64_t words = DivideRoundingUp(piece.bytes, kWordBytes);
+  const bool is_aligned = reinterpret_cast<uintptr_t>(piece.data) % kWordBytes == 0;
+  for (uint64_t i = blockIdx.x * kThreads + threadIdx.x; i < words; i += Copy::kBlocks * kThreads) {
+    Copy::Word& target = copy.ring[(start + i) % copy.capacity];
+    const std::byte* source = piece.data + i * kWordBytes;
+    const uint64_t bytes = Lesser(kWordBytes, piece.bytes - i * kWordBytes);
+    if (is_aligned && bytes == kWordBytes) {
+      target = *reinterpret_cast<const Copy::Word*>(source);
+    } else {
+      for (uint64_t k = 0; k < bytes; ++k) reinterpret_cast<std::byte*>(&target)[k] = source[k];
+    }
+  }
+  return start + words;
+}
+
+// All blocks agree on the start, since only the last to finish moves it.
+__global__ void __launch_bounds__(kThreads) CopyIfUnusual(const __grid_constant__ Copy copy) {
+  if (!HasUnusualSentinel(copy)) return;
+  const uint64_t start = *static_cast<volatile uint64_t*>(copy.written);
+  if (start + copy.words > copy.released + copy.capacity) return;
+  uint64_t next = start + 1;
+  for (uint32_t i = 0; i < copy.piece_count; ++i) next = AppendPiece(copy, copy.pieces[i], next);
+  __threadfence_system();
+  __syncthreads();
+  if (IsLast(copy.counter, Copy::kBlocks) && threadIdx.x == 0) {
+    copy.ring[start % copy.capacity] = {copy.id, copy.words};
+    __threadfence_system();
+    StoreForHost(copy.written, next);
   }
 }
 
@@ -237,6 +284,11 @@ cudaError_t Launch(const Batch& batch, cudaStream_t stream) {
   return cudaLaunchKernelEx(&config, Reduce, batch);
 }
 
+cudaError_t LaunchCopy(const Copy& copy, cudaStream_t stream) {
+  const cudaLaunchConfig_t config = Configure(Copy::kBlocks, kThreads, stream);
+  return cudaLaunchKernelEx(&config, CopyIfUnusual, copy);
+}
+
 cudaError_t LaunchAnnouncement(const Announcement& announcement, cudaStream_t stream) {
   const cudaLaunchConfig_t config = Configure(1, kWarpThreads, stream);
   return cudaLaunchKernelEx(&config, Announce, announcement);
@@ -250,6 +302,7 @@ cudaError_t LaunchPickup(Mailbox* mailbox, uint16_t generation, cudaStream_t str
 cudaError_t LoadKernels() {
   cudaFuncAttributes attributes{};
   cudaError_t error = cudaFuncGetAttributes(&attributes, Reduce);
+  if (error == cudaSuccess) error = cudaFuncGetAttributes(&attributes, CopyIfUnusual);
   if (error == cudaSuccess) error = cudaFuncGetAttributes(&attributes, Announce);
   if (error == cudaSuccess) error = cudaFuncGetAttributes(&attributes, PickUp);
   return error;

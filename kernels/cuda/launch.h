@@ -84,7 +84,7 @@ struct Workspace {
   Result* results;  // A ring of `slots`.
   // Whether each tensor has tripped its trigger. This ring is twice as long, so that the sentinels
   // of a launch that still has its slots are not overwritten.
-  bool* trips;
+  Trip* trips;
   // Launches that cannot overlap may share a scratch. Its counters are zero between them.
   uint32_t* counters;
   Tally* share_tallies;
@@ -100,6 +100,8 @@ struct SentinelRange {
   uint16_t count;
 };
 
+using Sentinels = std::array<SentinelRange, kMostSentinelRanges>;
+
 // All that a launch is told. The driver copies it.
 struct Batch {
   Workspace workspace;
@@ -110,7 +112,7 @@ struct Batch {
   // The gate. If it has sentinels, the tensors are read only if one of those has tripped.
   uint16_t sentinel_ranges;
   uint16_t tensor_count;
-  std::array<SentinelRange, kMostSentinelRanges> sentinels;
+  Sentinels sentinels;
 
   // How many shares the tensors before each have, and after the last, how many there are.
   std::array<uint16_t, kMostTensorsInALaunch + 1> first_shares;
@@ -134,22 +136,60 @@ struct Batch {
     return workspace.results[(current.place + offset + tensor) % workspace.slots];
   }
 
-  HEALTHPILL_HOST_DEVICE bool& TripOf(Assignment current, uint32_t tensor) const {
+  HEALTHPILL_HOST_DEVICE Trip& TripOf(Assignment current, uint32_t tensor) const {
     return workspace.trips[(current.place + offset + tensor) % workspace.places()];
   }
 
   HEALTHPILL_HOST_DEVICE bool HasTripped(Assignment current, SentinelRange range,
                                          uint32_t sentinel) const {
-    return TripOf(current, workspace.places() - range.distance + sentinel);
+    return TripOf(current, workspace.places() - range.distance + sentinel) != Trip::kNone;
   }
 };
 static_assert(sizeof(Batch) <= 4096);
 
-// Each of the next three queues one kernel, and nothing else, on a stream of the current device.
+// Bytes in device memory.
+struct Piece {
+  const std::byte* data;
+  uint64_t bytes;
+};
+
+// A launch that appends pieces to a ring in host memory, if a sentinel has an unusual kind of value
+// and the ring has room. A word with `id` and `words` comes first, and each piece starts a word.
+struct Copy {
+  struct alignas(16) Word {
+    uint64_t id;
+    uint64_t words;
+  };
+
+  static constexpr size_t kMostPieces = 224;
+  // Enough to saturate the bus. Nearly always, all of them return at once.
+  static constexpr uint32_t kBlocks = 16;
+
+  Word* ring;
+  uint64_t capacity;  // In words, as are the next three.
+  uint64_t* written;  // In host memory. It never wraps.
+  uint64_t released;  // What the host had taken when it queued this launch.
+  uint64_t words;
+  uint64_t id;
+  uint32_t* counter;  // Zero between launches.
+
+  const Trip* trips;
+  uint32_t places;
+  uint32_t place;  // From which the sentinels' distances count.
+  uint16_t sentinel_ranges;
+  uint16_t piece_count;
+  Sentinels sentinels;
+  std::array<Piece, kMostPieces> pieces;
+};
+static_assert(sizeof(Copy) <= 4096);
+
+// Each of the next four queues one kernel, and nothing else, on a stream of the current device.
 
 // The same bytes at the same alignment give the same bits every time: whichever block of a tensor
 // finishes last folds all its shares, in a fixed order.
 cudaError_t Launch(const Batch& batch, cudaStream_t stream);
+
+cudaError_t LaunchCopy(const Copy& copy, cudaStream_t stream);
 
 // A graph has a mailbox for each of the streams that it was captured from.
 inline constexpr size_t kMostStreamsInAGraph = 8;

@@ -57,7 +57,7 @@ bool CountAndStandIn(const cuda::Batch& batch) {
 
   for (uint32_t i = 0; i < batch.tensor_count; ++i) {
     const Tally tally = MadeUpTally(batch.tensors[i]);
-    batch.TripOf(current, i) = reads && batch.tensors[i].IsTrippedBy(tally);
+    batch.TripOf(current, i) = reads ? batch.tensors[i].TripBy(tally) : cuda::Trip::kNone;
     if (!reads) continue;
     cuda::Result& result = batch.ResultOf(current, i);
     result.tally = tally;

@@ -8,7 +8,8 @@ healthpill_test(kernels_test cpu/reduce_test.cc engine_test.cc reference_test.cc
 
 if(HEALTHPILL_WITH_CUDA)
   add_library(any_gpu_tests OBJECT
-    cuda/captured_graph_test.cc cuda/engine_test.cc cuda/gaps_test.cc cuda/gate_test.cc cuda/in_place_test.cc)
+    cuda/captured_graph_test.cc cuda/copy_ring_test.cc cuda/engine_test.cc cuda/gaps_test.cc
+    cuda/gate_test.cc cuda/in_place_test.cc)
   target_compile_options(any_gpu_tests PRIVATE -O0)
   target_link_libraries(any_gpu_tests PUBLIC kernel_cases)
   healthpill_test(emulated_gpu_test cuda/faults_test.cc cuda/sharing_test.cc
