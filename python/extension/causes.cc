@@ -48,9 +48,12 @@ std::optional<recorder::Cause> BlameAmong(const std::vector<ResultFields>& resul
 
 void DefineCauses(nb::module_& module) {
   nb::class_<recorder::Cause>(module, "Cause")
-      .def("__init__", [](recorder::Cause* self, std::string op, const Reading& output) {
-        new (self) recorder::Cause{std::move(op), output};
-      });
+      .def("__init__",
+           [](recorder::Cause* self, std::string op, const Reading& output) {
+             new (self) recorder::Cause{std::move(op), output};
+           })
+      .def_rw("op", &recorder::Cause::op)
+      .def_rw("is_backward", &recorder::Cause::is_backward);
   module.def("blame", BlameAmong);
 }
 

@@ -74,6 +74,21 @@ def test_the_op_is_named_among_several(serve, monkeypatch, explained, fault, pla
     assert explained == [(2, place)]
 
 
+def test_a_derivative_after_the_last_weight_gets_its_op_and_line(serve):
+    def length(x):
+        return ops.sqrt(ops.sum(x * x, axis=1, keepdims=True))
+
+    tower = layers.Dense(3, use_bias=False)
+    model = keras.Sequential([keras.Input((3,)), tower, layers.Lambda(length, (1,))])
+    model.compile("sgd", "mse")
+    server, x = serve(), X.copy()
+    x[-1] = 0
+    fit(model, watch(server), x=x)
+    origin = server.diagnose()["origin"]
+    assert (origin["op"], origin["why"]) == ("backward of Sqrt", "the derivative of a root at zero")
+    assert "ops.sqrt(" in origin["source"]["text"]
+
+
 def test_masks_get_no_cause_and_training_is_unchanged(serve, explained):
     def masked():
         keras.utils.set_random_seed(0)

@@ -69,11 +69,14 @@ class GraphTaps:
         return graph is self._graph and not tf.executing_eagerly()
 
     def tap(self, tensors: Named, role: Role, scaler: int = 0) -> None:
-        tapped, arguments, plans = [], [], []
+        tapped: list[_Tapped] = []
+        arguments, plans = [], []
         for name, tensor in tensors:
             values, dense_shape = stored_values(tensor)
             if values.dtype in _READABLE:
                 planned = self._plan(tensor) if role == Role.ACTIVATION else None
+                if role == Role.LOCAL_GRADIENT and not tapped and dense_shape is None:
+                    planned = self._plan_for_first_gradient(tensor)
                 replay = planned[0] if planned else None
                 plans += [planned] if planned else []
                 tapped.append(_Tapped(name, dense_shape is not None, replay))
@@ -124,6 +127,14 @@ class GraphTaps:
             if tf.is_symbolic_tensor(tensor):
                 return plan(tensor, self._name_of)
         return None
+
+    def _plan_for_first_gradient(self, gradient: Any) -> tuple[Replay, list[Any]] | None:
+        """It has the derivatives of the loss, and of what follows the last weight. It may start
+        only from values that are in memory anyway."""
+        planned = self._plan(gradient)
+        starts = planned[1] if planned else []
+        has_others = any(each.dtype.is_floating and not self._name_of(each) for each in starts)
+        return None if has_others else planned
 
     def _name_of(self, tensor: Any) -> str | None:
         is_read = tensor.op.type == "ReadVariableOp" and tensor.ref() not in self._names

@@ -22,6 +22,9 @@ from healthpill._tensors import read
 
 _MOST_OPS = 256  # For one tensor. The nearest are kept.
 _NO_SOURCE = ("", 0, "")
+_GRADIENT_SCOPE = "gradient_tape/"
+_BACKWARD = "backward of "
+_SINGULAR = ("Sqrt", "Rsqrt", "Log", "Log1p", "Pow", "RealDiv", "Reciprocal", "Acos", "Asin")
 
 VALUELESS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 PLUMBING = (
@@ -38,6 +41,7 @@ class _Op(NamedTuple):
     inputs: list[int]
     dtypes: list[Any]  # Of its outputs.
     line: Line
+    forward: str | None  # Of a gradient's op: the type of the op that it derives, or "" if unknown.
 
 
 def plan(tensor: Any, name_of: Callable[[Any], str | None]) -> tuple["Replay", list[Any]] | None:
@@ -99,10 +103,14 @@ class Replay:
                 names[op.inputs[0]] if is_moved else "a constant" if op.type == "Const" else op.type
             )
             source = (*op.line, linecache.getline(*op.line))
+            kind = op.type if op.forward is None or is_moved else _BACKWARD + op.forward
             for output in outputs:
                 names.append(name)
-                graph.append((op.type, name, op.inputs, _read_with_rows(output), source))
-        return _native.blame(graph, self._result)
+                graph.append((kind, name, op.inputs, _read_with_rows(output), source))
+        cause = _native.blame(graph, self._result)
+        if cause and cause.op.startswith(_BACKWARD):
+            cause.op, cause.is_backward = cause.op.removeprefix(_BACKWARD), True
+        return cause if cause and cause.op else None
 
     @functools.cached_property
     def _function(self) -> Any:
@@ -147,8 +155,27 @@ def _is_plain(dtype: Any) -> bool:
 def _copy(op: Any, inputs: list[int]) -> _Op:
     # An attribute with an underscore may name other ops of the graph.
     attributes = {key: value for key, value in op.node_def.attr.items() if key[0] != "_"}
-    line = NO_LINE if op.type == "Const" else line_of(op)
-    return _Op(op.type, attributes, inputs, [each.dtype for each in op.outputs], line)
+    dtypes = [each.dtype for each in op.outputs]
+    if _GRADIENT_SCOPE not in op.name:
+        line = NO_LINE if op.type == "Const" else line_of(op)
+        return _Op(op.type, attributes, inputs, dtypes, line, None)
+    if (forward := _singular_op_behind(op)) is None:
+        return _Op(op.type, attributes, inputs, dtypes, NO_LINE, "")
+    return _Op(op.type, attributes, inputs, dtypes, line_of(forward), forward.type)
+
+
+def _singular_op_behind(derivative: Any) -> Any:
+    """A derivative takes its op's result or operand, and is named after that op's scope."""
+    scope = derivative.name.partition(_GRADIENT_SCOPE)[2]
+    near = (op for each in derivative.inputs for op in (each.op, *each.consumers()))
+    found = (
+        op
+        for op in near
+        if op.type in _SINGULAR
+        and _GRADIENT_SCOPE not in op.name
+        and scope.startswith(op.name.rpartition("/")[0])
+    )
+    return next(found, None)
 
 
 def _read_with_rows(tensor: Any) -> Reading:

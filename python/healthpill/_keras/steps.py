@@ -144,10 +144,12 @@ class Steps:
     def _empty_tray(self) -> set[str]:
         """Returns the names that were in it."""
         entries = self._tray.take()
+        has_cause = False  # A gradient's would then be the same one.
         for entry in entries:
-            if entry.find_cause is not None:
+            if entry.find_cause and not (has_cause and entry.row.role != Role.ACTIVATION):
                 with harmless(self._recorder):
                     if cause := entry.find_cause():
+                        has_cause = True
                         self._recorder.ask(cause, entry.row.name)
             self._recorder.add(entry.row)
         if self._loss_probe.steps_left and self._hooks and self._hooks.prediction:
