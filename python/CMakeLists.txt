@@ -5,8 +5,8 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/healthpill)
 # From Python 3.12 on, it has the stable ABI.
 set(sources
   causes.cc module.cc pills.cc promises.cc read.cc readings.cc recorder.cc rows.cc termination.cc
-  torch/api.cc torch/bindings.cc torch/derivative.cc torch/hooks.cc torch/ops.cc torch/sites.cc
-  torch/tap.cc torch/tensors.cc torch/values.cc)
+  torch/api.cc torch/bindings.cc torch/derivative.cc torch/hooks.cc torch/kept_call.cc torch/ops.cc
+  torch/saving.cc torch/sites.cc torch/tap.cc torch/tensors.cc torch/values.cc)
 list(TRANSFORM sources PREPEND extension/)
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_native PRIVATE healthpill_ops)
@@ -15,7 +15,7 @@ if(HEALTHPILL_WITH_CUDA)
 else()
   target_link_libraries(_native PRIVATE healthpill_recorder_no_gpu rt)
 endif()
-set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
 # Each framework has a CUDA runtime of its own, which ours must not replace.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})

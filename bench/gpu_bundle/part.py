@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import servers
-from gpu_bundle import SKIPPED, command, speed, tensors, training
+from gpu_bundle import SKIPPED, command, replaying, speed, tensors, training
 from gpu_bundle.rig import FALLBACK_WARNING, Rig, Unavailable
 
 
@@ -26,7 +26,13 @@ def _with_files(device: str) -> Iterator[Rig]:
         yield Rig(device, logdir)
 
 
-_RIGS = {command: _with_files, speed: _with_files, tensors: _with_server, training: _with_server}
+_RIGS = {
+    command: _with_files,
+    replaying: _with_files,
+    speed: _with_files,
+    tensors: _with_server,
+    training: _with_server,
+}
 
 
 def main(name: str, device: str, logs: Path) -> int:

@@ -13,6 +13,7 @@ void DefineReadings(nb::module_& module);
 void DefineRows(nb::module_& module);
 void DefineCauses(nb::module_& module);
 void DefineRecorder(nb::module_& module);
+void DefineSaving(nanobind::module_& module);
 void DefineTorch(nb::module_& module);
 void DefineTermination(nb::module_& module);
 

@@ -192,6 +192,7 @@ void DefineExcerpt(nb::module_& module, nb::class_<Recorder>& type) {
   nb::class_<Excerpt>(module, "Excerpt")
       .def_prop_ro("is_due", &Excerpt::is_due)
       .def_prop_ro("has_open_case", &Excerpt::has_open_case)
+      .def("take_dropped_steps", &Excerpt::TakeDroppedSteps)
       .def("note_end", &Excerpt::NoteEnd)
       .def("note_divergence", &Excerpt::NoteDivergence)
       .def("note_failure", &Excerpt::NoteFailure);

@@ -37,6 +37,7 @@ void DefineEnums(nb::module_& module) {
       .value("UNKNOWN", Outcome::kUnknown)
       .value("APPLIED", Outcome::kApplied)
       .value("SKIPPED", Outcome::kSkipped)
+      .value("DROPPED", Outcome::kDropped)
       .value("HALTED", Outcome::kHalted)
       .value("LEFT_OVER", Outcome::kLeftOver);
   nb::enum_<Input::Kind>(module, "OperandKind")
@@ -62,6 +63,7 @@ void DefineRows(nb::module_& module) {
            nb::arg("scale").none() = nb::none())
       .def_prop_ro("name", [](const Row& row) { return *row.name; })
       .def_ro("role", &Row::role);
+  module.attr("DROPS_UNTIL_FAILURE") = kDropsUntilFailure;
   module.attr("MOST_BAD_LOSSES_IN_A_ROW") = kMostBadLossesInARow;
   module.attr("MOST_TENSORS_IN_A_PROBE") = recorder::kMostTensorsInAProbe;
 }

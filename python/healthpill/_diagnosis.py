@@ -12,14 +12,7 @@ class Diagnosis(dict[str, Any]):
     """What `healthpill diagnose --format json` gives. It is shown as the report."""
 
     def __str__(self) -> str:
-        sections = self._sections()
-        margin = 2 + max((len(label) for label, _ in sections), default=0)
-        rows = [
-            f"{'' if number else label:{margin}}{line}"
-            for label, lines in sections
-            for number, line in enumerate(lines)
-        ]
-        return "\n".join([printable(self["report"]["headline"]), *[""][: len(rows)], *rows])
+        return lay_out(self["report"]["headline"], self._sections())
 
     __repr__ = __str__
 
@@ -54,6 +47,17 @@ def diagnose(
     )
     pass_on(result.stderr, has_failed=not result.stdout)
     return Diagnosis(json.loads(result.stdout))
+
+
+def lay_out(headline: str, sections: list[tuple[str, list[str]]]) -> str:
+    """Each section's lines stand beside its label."""
+    margin = 2 + max((len(label) for label, lines in sections if lines), default=0)
+    rows = [
+        f"{'' if number else label:{margin}}{printable(line)}"
+        for label, lines in sections
+        for number, line in enumerate(lines)
+    ]
+    return "\n".join([printable(headline), *[""][: len(rows)], *rows])
 
 
 def printable(text: str) -> str:

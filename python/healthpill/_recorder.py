@@ -74,6 +74,9 @@ class Recorder:
         self._has_turned_bad = False  # In rows that have not been sent.
         self._is_gathering = False
         self.save_bytes = settings.save_bytes if settings.logdir else 0
+        self.on_failure = settings.on_failure
+        self.rank = settings.rank
+        self.is_alone = settings.ranks <= 1
         self.wants_all = settings.include is None
         self.is_disowned = False
         self.taps_compiled_code = settings.detail == "full"

@@ -167,8 +167,10 @@ def _clean_address(typed: str) -> str:
 def _clean_on_failure(typed: OnFailure) -> OnFailure:
     if callable(typed):
         return typed
-    if (choice := str(typed).strip().lower()) not in ("report", "raise"):
-        raise ValueError(f"on_failure is {typed!r}, and must be 'report', 'raise' or a function")
+    if (choice := str(typed).strip().lower()) not in ("report", "raise", "skip"):
+        raise ValueError(
+            f"on_failure is {typed!r}, and must be 'report', 'raise', 'skip' or a function"
+        )
     return choice
 
 

@@ -13,6 +13,7 @@
 #include "service/cli/import.h"
 #include "service/cli/pills.h"
 #include "service/cli/recall.h"
+#include "service/cli/replay.h"
 #include "service/cli/run_options.h"
 #include "service/cli/runs.h"
 #include "service/cli/selftest.h"
@@ -196,6 +197,15 @@ void AddDiagnoseFlags(CLI::App& command, DiagnoseOptions& options) {
             "How to print");
 }
 
+void AddReplayFlags(CLI::App& command, ReplayOptions& options) {
+  AddLogdir(command, options.store.logdir);
+  command.add_option("--run", options.run, "By default the one last written to");
+  AddPath(command, "--script", options.script,
+          "Also write a Python file that shows the failure with PyTorch alone");
+  AddChoice(command, "--format", options.format, {{"text", "text"}, {"json", "json"}},
+            "How to print");
+}
+
 void AddRecallFlags(CLI::App& command, RecallOptions& options) {
   command.group("");
   command.add_option("--logdir", options.logdir);
@@ -258,11 +268,12 @@ void AddWatchFlags(CLI::App& command, WatchOptions& options) {
       "Whether PyTorch's steps are mostly light, or all read every tensor, compiled ones too");
   AddChoice(command, "--ops", options.ops, {{"on", true}, {"off", false}},
             "Whether PyTorch's ops are noted, to name the op and the line of a failure");
-  AddChoice(command, "--on_failure", options.on_failure, {{"report", "report"}, {"raise", "raise"}},
-            "Whether a failure is only logged, or stops training before the weights are spoiled");
+  AddChoice(command, "--on_failure", options.on_failure,
+            {{"report", "report"}, {"raise", "raise"}, {"skip", "skip"}},
+            "Whether a bad update is only logged, stops training, or is left out");
   command
       .add_option("--save_bytes", options.save_bytes,
-                  "How much of a failing step's inputs is saved; with 0, nothing")
+                  "How much of a failure's tensors is saved; with 0, nothing")
       ->transform(InBytes)
       ->type_name("SIZE")
       ->default_str("64MiB");
@@ -363,6 +374,8 @@ int Run(std::vector<std::string> arguments, Terminal terminal) {
   add("pills", "Print stored pills", AddPillsFlags, PrintPills);
   add("diagnose", "Say whether a run went wrong, where and why; exits with 1 if it did",
       AddDiagnoseFlags, PrintDiagnosis);
+  add("replay", "Run the op or block that failed again, and say what the failure depends on",
+      AddReplayFlags, Replay);
   add("show", "Print one tensor's history, inputs, consumers and source", AddShowFlags, ShowTensor);
   add("compare", "Say where two runs first differ; exits with 1 if they do", AddCompareFlags,
       PrintComparison);

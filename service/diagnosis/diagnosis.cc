@@ -221,6 +221,7 @@ absl::Status NoteRank(Rank& rank, std::optional<int64_t> only, Diagnosis& diagno
   }
 
   if (diagnosis.skipped_steps.empty()) diagnosis.skipped_steps = detector.skipped_steps();
+  diagnosis.has_dropped_steps |= detector.has_dropped_steps();
   if (diagnosis.expected.empty()) diagnosis.expected_rank = detector.attempt().rank;
   std::set<std::string> listed;
   for (const Record& record : diagnosis.expected) listed.insert(record.tensor);

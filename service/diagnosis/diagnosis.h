@@ -84,6 +84,7 @@ struct Diagnosis {
   std::vector<Record> expected;  // Non-finite values that were absorbed, each as first seen.
   int64_t expected_rank = 0;     // The first that had any.
   std::vector<int64_t> skipped_steps;
+  bool has_dropped_steps = false;  // Whether on_failure="skip" left out any of those.
   std::vector<FailedAttempt> failed_attempts;
   std::vector<UnfinishedStep> unfinished;
   Warnings warnings;

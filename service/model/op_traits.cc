@@ -109,4 +109,6 @@ std::string NodeInUsersProgram(std::string node) {
   return node;
 }
 
+bool HasOwnDerivative(const std::string& op) { return op != "Cast" && op != "a constant"; }
+
 }  // namespace healthpill

@@ -117,4 +117,7 @@ bool SeedsGradients(const std::string& tensor);
 // of its own for gradients, for feeds, and for tensors from other devices.
 std::string NodeInUsersProgram(std::string node);
 
+// False for what only passes a gradient on, among the ops that an outline lists between tensors.
+bool HasOwnDerivative(const std::string& op);
+
 }  // namespace healthpill

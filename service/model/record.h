@@ -248,6 +248,9 @@ struct Fact {
   static constexpr std::string_view kJobRanks = "job_ranks";
   static constexpr std::string_view kHalted = "halted";
   static constexpr std::string_view kSavedInputs = "saved_inputs";
+  static constexpr std::string_view kSavedUnit = "saved_unit";
+  static constexpr std::string_view kPython = "python";
+  static constexpr std::string_view kDropped = "dropped";
   static constexpr std::string_view kLeftOver = "left_over";
   static constexpr std::string_view kHost = "host";
   static constexpr std::string_view kCard = "card";

@@ -12,6 +12,9 @@ inline constexpr int64_t kMostSkippedInARow = 16;
 // more than this many in a row.
 inline constexpr int64_t kMostBadLossesInARow = 3;
 
+// Under on_failure="skip", the trainer raises when it has left out this many updates in a row.
+inline constexpr int64_t kDropsUntilFailure = 10;
+
 // Whether a streak can be found to have become a failure at this length.
 inline bool IsTellingStreak(int64_t skips) {
   return skips > kMostBadLossesInARow && skips <= kMostSkippedInARow + 1;

@@ -30,6 +30,12 @@ TrainerFacts TrainerFacts::From(std::span<const Fact> facts) {
       found.halted_steps.insert(fact.step);
     } else if (fact.kind == Fact::kSavedInputs) {
       found.saved_inputs[fact.step] = fact.value;
+    } else if (fact.kind == Fact::kSavedUnit) {
+      found.saved_units[fact.step] = fact.value;
+    } else if (fact.kind == Fact::kPython) {
+      found.python = fact.value;
+    } else if (fact.kind == Fact::kDropped) {
+      found.dropped_steps.insert(fact.step);
     } else if (fact.kind == Fact::kLeftOver) {
       found.left_over_step = fact.step;
     } else if (fact.kind == Fact::kHost) {

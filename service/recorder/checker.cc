@@ -26,7 +26,7 @@ Step StepOf(const Part& part) {
             .ended = part.ends_step(),
             .filtered = part.is_light};
   if (part.outcome == Outcome::kApplied) step.skipped = false;
-  if (part.outcome == Outcome::kSkipped) step.skipped = true;
+  if (part.outcome == Outcome::kSkipped || part.outcome == Outcome::kDropped) step.skipped = true;
   return step;
 }
 

@@ -11,6 +11,7 @@ namespace healthpill::recorder {
 namespace {
 
 constexpr size_t kMostExcerptBytes = 16 << 20;
+constexpr int64_t kMostDropsExplained = 3;
 
 // The excerpt's diagnosis must not miss the other ranks, nor make up a name.
 Trainer Alone(Trainer trainer) {
@@ -30,9 +31,15 @@ bool Excerpt::Note(const std::shared_ptr<Part>& part, Urgency urgency) {
   recent_.Add(part);
   if (part->ends_step()) {
     skips_in_a_row_ = part->outcome == Outcome::kSkipped ? skips_in_a_row_ + 1 : 0;
+    drops_in_a_row_ = part->outcome == Outcome::kDropped ? drops_in_a_row_ + 1 : 0;
     FollowLoss(*part);
   }
-  const bool is_news = urgency == Urgency::kTurnedBad || IsTellingStreak(skips_in_a_row_);
+  // Only the first of a streak is news to the ops' histories, and so has a cause.
+  const bool begins_drops = part->outcome == Outcome::kDropped && drops_in_a_row_ == 1;
+  const bool is_explained = begins_drops && ++drop_streaks_ <= kMostDropsExplained;
+  if (is_explained) dropped_steps_.push_back(part->step);
+  const bool is_news = urgency == Urgency::kTurnedBad || IsTellingStreak(skips_in_a_row_) ||
+                       is_explained || drops_in_a_row_ > 1;
   const bool may_have_failed = part->outcome == Outcome::kHalted || (is_news && !has_failed_);
   if (may_have_failed) steps_owed_ = 2;  // This one and the next.
   if (steps_owed_ > 0) {
@@ -84,6 +91,11 @@ std::string Excerpt::File(const Outline& outline, std::span<const Finding> findi
   return introduction_ + frames_ +
          FrameOf(EncodeTime(NowInMicroseconds()) + EncodeFindings(findings) +
                  EncodeStatus({}, is_closed));
+}
+
+std::vector<int64_t> Excerpt::TakeDroppedSteps() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(dropped_steps_, {});
 }
 
 void Excerpt::NoteDivergence() { ForgetFrames(); }

@@ -35,6 +35,9 @@ class Excerpt {
 
   std::string File(const Outline& outline, std::span<const Finding> findings, bool is_closed);
 
+  // Those of the first few whose updates were dropped, which the next file has.
+  std::vector<int64_t> TakeDroppedSteps();
+
   // These take the diagnosis of that file. A divergence starts a new excerpt, and a later NaN is
   // still reported. After a failure, only a halted step is.
   void NoteDivergence();
@@ -60,6 +63,9 @@ class Excerpt {
   Parts chosen_;
   int steps_owed_ = 0;
   int64_t skips_in_a_row_ = 0;
+  int64_t drops_in_a_row_ = 0;
+  int64_t drop_streaks_ = 0;
+  std::vector<int64_t> dropped_steps_;
   bool has_failed_ = false;
   bool has_diverged_ = false;
   bool is_due_ = false;

@@ -128,7 +128,8 @@ bool FileLayout::List(const Part& part) {
   StepRange& range = section_.steps.emplace_back(
       StepRange{part.step, 1, part.outcome, part.is_light, part.summary.has_value()});
   bool has_notes = !part.answers.empty() || part.trend.divergence ||
-                   part.outcome == Outcome::kHalted || part.outcome == Outcome::kLeftOver;
+                   part.outcome == Outcome::kHalted || part.outcome == Outcome::kLeftOver ||
+                   part.outcome == Outcome::kDropped;
   for (const Row& row : part.rows) {
     const auto* reading = std::get_if<Reading>(&row.reading);
     if (reading == nullptr || !ParseDType(reading->dtype) || row.name->empty() ||

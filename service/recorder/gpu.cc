@@ -14,6 +14,7 @@
 
 #include "kernels/card.h"
 #include "kernels/cuda/captured_graph.h"
+#include "kernels/cuda/copy_ring.h"
 #include "kernels/cuda/in_place.h"
 #include "kernels/known_answers.h"
 #include "kernels/status_macros.h"
@@ -195,6 +196,19 @@ class Gpu {
         std::make_shared<KernelJob>(*reducer_->value(), ticket, std::move(broadcasts)));
   }
 
+  // For after Prepare. The first call decides its size.
+  absl::StatusOr<cuda::CopyRing*> Ring(uint64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    if (!ring_) ring_ = cuda::CopyRing::Create(*reducer_->value(), bytes);
+    HP_RETURN_IF_ERROR(ring_->status());
+    return ring_->value().get();
+  }
+
+  cuda::CopyRing* RingIfAny() {
+    const std::scoped_lock lock(mutex_);
+    return ring_ && ring_->ok() ? ring_->value().get() : nullptr;
+  }
+
  private:
   // Past this many, finished jobs are collected, so that a pill that nobody reads frees its slots.
   static constexpr size_t kMostJobsLeftAlone = 64;
@@ -218,6 +232,7 @@ class Gpu {
   const int device_;
   std::mutex mutex_;  // Guards the rest.
   std::optional<absl::StatusOr<std::unique_ptr<InPlaceReducer>>> reducer_;
+  std::optional<absl::StatusOr<std::unique_ptr<cuda::CopyRing>>> ring_;
   std::deque<std::shared_ptr<KernelJob>> jobs_;  // These may still hold slots.
 };
 
@@ -328,6 +343,32 @@ absl::StatusOr<std::shared_ptr<Job>> StartOnGpu(std::span<const TensorView> tens
   HP_ASSIGN_OR_RETURN(const Ticket ticket, reducer->Enqueue(request.tensors, stream,
                                                             TicketsOf<KernelJob>(gate, *reducer)));
   return gpu.MakeJob(ticket, std::move(request.broadcasts));
+}
+
+absl::Status CopyIfUnusual(uint64_t id, std::span<const TensorView> tensors,
+                           std::span<const std::shared_ptr<Job>> gate, uint64_t ring_bytes) {
+  static_assert(kCopyAlignment == cuda::CopyRing::kAlignment);
+  if (tensors.empty()) return absl::InvalidArgumentError("there are no tensors to copy");
+  std::vector<cuda::Piece> pieces;
+  for (const TensorView& each : tensors) {
+    if (each.device != tensors[0].device || each.device == TensorView::kCpu ||
+        (each.data == nullptr && each.count() > 0)) {
+      return absl::InvalidArgumentError("they are not all in one GPU's memory");
+    }
+    pieces.push_back({static_cast<const std::byte*>(each.data), each.extent()});
+  }
+  Gpu& gpu = Gpu::Numbered(tensors[0].device);
+  cudaStream_t stream = ToStream(tensors[0].stream);
+  HP_ASSIGN_OR_RETURN(InPlaceReducer* const reducer, gpu.Prepare(stream));
+  HP_ASSIGN_OR_RETURN(cuda::CopyRing* const ring, gpu.Ring(ring_bytes));
+  return ring->Enqueue(id, pieces, stream, TicketsOf<KernelJob>(gate, *reducer));
+}
+
+std::optional<std::pair<uint64_t, std::string>> TakeCopy(int device) {
+  cuda::CopyRing* const ring = Gpu::Numbered(device).RingIfAny();
+  std::optional<cuda::CopyRing::Copied> copied = ring != nullptr ? ring->Take() : std::nullopt;
+  if (!copied) return std::nullopt;
+  return std::pair(copied->id, std::move(copied->bytes));
 }
 
 std::shared_ptr<Capture> Capture::Begin() { return GraphCapture::Begin(); }

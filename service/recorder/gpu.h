@@ -4,7 +4,9 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "service/recorder/lazy_pill.h"
@@ -25,6 +27,17 @@ bool IsReadableOnGpu(const TensorView& tensor);
 // or the device has yet to be set up.
 absl::StatusOr<std::shared_ptr<Job>> StartOnGpu(std::span<const TensorView> tensors,
                                                 std::span<const std::shared_ptr<Job>> gate);
+
+// Queues a copy of tensors to the host, which their device makes only if a tensor of one of the
+// gate's jobs has an unusual kind of value. A copy has all the memory from a tensor's first element
+// to its last, and starts at a multiple of kCopyAlignment. The first call for a device allocates
+// `ring_bytes` of pinned memory, in which copies wait to be taken; one that finds no room is lost.
+inline constexpr size_t kCopyAlignment = 16;
+absl::Status CopyIfUnusual(uint64_t id, std::span<const TensorView> tensors,
+                           std::span<const std::shared_ptr<Job>> gate, uint64_t ring_bytes);
+
+// The id and the bytes of a copy that has arrived from the device.
+std::optional<std::pair<uint64_t, std::string>> TakeCopy(int device);
 
 // The launches that went into one CUDA graph, on one device. Their own jobs fail, since a capture
 // runs nothing. The graph and the jobs of its replays may outlive this.

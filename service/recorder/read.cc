@@ -66,11 +66,20 @@ void Gate::Add(const Reading& sentinel, const Trigger& trigger) {
   if (!sentinel.pill) return;
   if (const Pill* pill = sentinel.known()) {
     is_open_ |= trigger.IsTrippedBy(*pill);
+    has_turned_bad_ |= (KindsIn(*pill) & ~trigger.usual) != 0;
   } else if (const LazyPill::Owed* owed = sentinel.pill->sole_part()) {
     if (jobs_.empty() || jobs_.back() != owed->job) jobs_.push_back(owed->job);
   } else {
     is_open_ = true;
   }
+}
+
+void Gate::Merge(const Gate& other) {
+  constexpr ptrdiff_t kMostJobs = 64;
+  is_open_ |= other.is_open_;
+  has_turned_bad_ |= other.has_turned_bad_;
+  jobs_.insert(jobs_.end(), other.jobs_.begin(), other.jobs_.end());
+  if (std::ssize(jobs_) > kMostJobs) jobs_.erase(jobs_.begin(), jobs_.end() - kMostJobs);
 }
 
 std::vector<std::optional<Reading>> ReadAll(std::span<const TensorView> tensors, const Gate* gate) {

@@ -22,14 +22,22 @@ class Gate {
   void Add(const Reading& sentinel, const Trigger& trigger);
   void Open() { is_open_ = true; }
 
+  // Takes over the other's sentinels. Of a device's, only the latest few are kept.
+  void Merge(const Gate& other);
+
   // Both are false while it is for a device to decide.
   bool is_open() const { return is_open_; }
   bool is_closed() const { return !is_open_ && jobs_.empty(); }
+
+  // Whether a sentinel is known to have an unusual kind of value, which is more than a leap.
+  bool has_turned_bad() const { return has_turned_bad_; }
+  bool may_have_turned_bad() const { return has_turned_bad_ || !jobs_.empty(); }
 
   std::span<const std::shared_ptr<Job>> jobs() const { return jobs_; }
 
  private:
   bool is_open_ = false;
+  bool has_turned_bad_ = false;
   std::vector<std::shared_ptr<Job>> jobs_;
 };
 

@@ -150,8 +150,9 @@ void Recorder::NoteCard(std::string_view card) {
   if (!is_inert_) link_->Tell(EncodeCard(card));
 }
 
-void Recorder::NoteSavedInputs(int64_t step, std::string_view path) {
-  if (!is_inert_) link_->Tell(EncodeSavedInputs(step, path));
+void Recorder::NoteSavedInputs(int64_t step, std::string_view path, std::string_view unit_path,
+                               std::string_view python) {
+  if (!is_inert_) link_->Tell(EncodeSavedInputs(step, path, unit_path, python));
 }
 
 void Recorder::NoteFailure(ToldFailure failure) {

@@ -86,7 +86,8 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   void SetSource(const SourceFile& file);
   void NoteBlindSpot(std::string_view sentence);
   void NoteCard(std::string_view card);
-  void NoteSavedInputs(int64_t step, std::string_view path);
+  void NoteSavedInputs(int64_t step, std::string_view path, std::string_view unit_path,
+                       std::string_view python);
   void NoteFailure(ToldFailure failure);
 
   // Shows the rules an encoded healthpill.v1.EarlierSteps, before the first step of a resumed run.

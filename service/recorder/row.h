@@ -15,7 +15,15 @@ namespace healthpill::recorder {
 using TensorName = std::shared_ptr<const std::string>;
 
 // Numbered as in collector.proto.
-enum class Outcome : uint8_t { kUnknown, kPending, kApplied, kSkipped, kHalted, kLeftOver };
+enum class Outcome : uint8_t {
+  kUnknown,
+  kPending,
+  kApplied,
+  kSkipped,
+  kHalted,
+  kLeftOver,
+  kDropped
+};
 
 // One sighting of a tensor, as it waits to be sent.
 struct Row {

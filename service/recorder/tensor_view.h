@@ -40,6 +40,13 @@ struct TensorView {
   }
 
   uint64_t bytes() const { return count() * ElementBytes(dtype); }
+
+  // In bytes, from the first element to the end of the last. No stride may be negative.
+  uint64_t extent() const {
+    uint64_t elements = 1;
+    for (size_t i = 0; i < shape.size(); ++i) elements += (shape[i] - 1) * strides[i];
+    return count() == 0 ? 0 : elements * ElementBytes(dtype);
+  }
 };
 
 }  // namespace healthpill::recorder

@@ -92,6 +92,7 @@ void Triage::EndStep(Part& part, const std::optional<rules::CheckedStep>& checke
     verdict.alarm = std::max(verdict.alarm, alarm);
   };
   if (part.outcome == Outcome::kHalted) raise(Urgency::kTurnedBad, Alarm::kFailure);
+  if (part.outcome == Outcome::kDropped) raise(Urgency::kSuspect, Alarm::kMinor);
   skips_in_a_row_ = part.outcome == Outcome::kSkipped ? skips_in_a_row_ + 1 : 0;
   if (skips_in_a_row_ > 0) {
     raise(Urgency::kSuspect, IsTellingStreak(skips_in_a_row_) ? Alarm::kFailure : Alarm::kMinor);

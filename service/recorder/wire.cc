@@ -296,11 +296,14 @@ std::string EncodeCard(std::string_view card) {
   return std::move(out).bytes();
 }
 
-std::string EncodeSavedInputs(int64_t step, std::string_view path) {
-  enum { kStep = 1, kPath };
+std::string EncodeSavedInputs(int64_t step, std::string_view path, std::string_view unit_path,
+                              std::string_view python) {
+  enum { kStep = 1, kPath, kUnitPath, kPython };
   return BatchWith(kBatchSavedInputs, [&](Message& out) {
     out.Integer(kStep, step);
     out.Text(kPath, path);
+    out.Text(kUnitPath, unit_path);
+    out.Text(kPython, python);
   });
 }
 

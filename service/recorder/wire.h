@@ -24,7 +24,8 @@ std::string EncodeNode(const OutlineNode& node);
 std::string EncodeSource(const SourceFile& file);
 std::string EncodeBlindSpot(std::string_view sentence);
 std::string EncodeCard(std::string_view card);
-std::string EncodeSavedInputs(int64_t step, std::string_view path);
+std::string EncodeSavedInputs(int64_t step, std::string_view path, std::string_view unit_path,
+                              std::string_view python);
 std::string EncodeFindings(std::span<const Finding> findings);
 std::string EncodeStatus(const Drops& drops, bool is_closing);
 

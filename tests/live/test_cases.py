@@ -66,8 +66,8 @@ CASES = {
         4, "eval:input", says=["in the evaluation after step 3"], why="bad input data"
     ),
     "lightning_forward": failure(3, "body", why="bad input data", rows=[2]),
-    "lora_later": failure(3, like(r"v_proj\.lora_A\.default\.weight"), source=None),
-    "lora_later first": failure(3, like(r"v_proj\.lora_A\.default\.weight"), source=None),
+    "lora_later": failure(3, like(r"v_proj\.lora_A\.default\.weight"), source={"line": 43}),
+    "lora_later first": failure(3, like(r"v_proj\.lora_A\.default\.weight"), source={"line": 43}),
     "per_sample": failure(3, "1", why="a float32 overflow", source={"text": "return h.exp()"}),
     "int8_base": healthy(rejects=0, prints="check True"),
     "step_in_backward": failure(3, "loss", why=like("NaN")),

@@ -103,7 +103,9 @@ def test_without_ops_the_module_is_the_same_or_is_among_the_candidates(files):
         for detail in ("auto", "full")
     )
     assert light == full
-    assert light["op"] == "backward of Fault"
+    assert light["op"] is None  # Several ops lie between the two modules' outputs.
+    bounds = origin_in_stack(files, "sqrt", layer=1, ops=False)["between"]
+    assert bounds[-1]["tensor"] == "layers.1.fault"
     overwritten = origin_in_stack(files, "log", layer=1, ops=False)
     assert [each["op"] for each in overwritten["candidates"]] == ["layers.1.fault", "layers.1.relu"]
 

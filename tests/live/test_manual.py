@@ -77,6 +77,7 @@ def for_keras():
 PAGES = {
     "README.md": dict,
     "docs/tutorial.md": dict,
+    "docs/replay.md": dict,
     "docs/spike.md": dict,
     "docs/compare.md": dict,
     "docs/trainer.md": for_trainers,

@@ -72,7 +72,8 @@ def test_saving_can_be_turned_off_also_for_a_watcher_of_the_programs_own(files):
         flags = ["--logdir", files.logdir, "--run", size, "--save_bytes", size]
         run("watch", *flags, "--", sys.executable, "-c", program)
         assert files.diagnose("--run", size)["verdict"] == "nonfinite"
-        assert len(list(files.logdir.rglob("*.pt"))) == saved
+        assert len(list(files.logdir.rglob("*.inputs.pt"))) == saved
+        assert saved or not list(files.logdir.rglob("*.pt"))
 
 
 def test_a_ranks_file_has_the_statements_that_it_names_and_no_other(files):

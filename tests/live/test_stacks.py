@@ -13,6 +13,7 @@ import torch
 from clickhouse import free_ports
 from conftest import HEALTHPILL, Logdir
 
+from healthpill._replay import file
 from reference import assert_pill_of
 
 JOBS = Path(__file__).with_name("stacks")
@@ -162,6 +163,38 @@ def test_a_collective_whose_input_was_finite_passes_the_blame_on(job, run):
 @pytest.mark.parametrize("job", ["deepspeed", "megatron", "parallel", "grpo"], indirect=True)
 def test_only_the_culprit_logs_and_only_its_failure(job):
     logged = re.findall(r"healthpill: (.*)", job.errors)
+    of_skipping = ("the update of step 2 was skipped", "not all 2 ranks are watched")
+    logged = [each for each in logged if not each.startswith(of_skipping)]
     assert logged
     assert [each for each in logged if not re.fullmatch(r"Run \S+ went .* rank 1.", each)] == []
     assert len(set(logged)) == len(logged)
+
+
+@of(deepspeed=[f"zero{stage}" for stage in range(4)], megatron=["distributed", "pipeline"])
+def test_a_skipped_update_leaves_no_trace_on_any_rank(job, run):
+    assert all(job.told(f"{run}-skip", rank)["is_like_twin"] for rank in (0, 1))
+    report = job.diagnose("--run", f"{run}-skip")
+    assert (report["verdict"], report["skipped_steps"]) == ("healthy", [2])
+
+
+@of(parallel=["shard-skip", "shard-raise"])
+def test_all_ranks_hold_back_an_update_of_which_one_shard_is_bad(job, run):
+    expected = {"has_raised": run == "shard-raise", "is_unchanged": True}
+    assert [job.told(run, rank) for rank in (0, 1)] == [expected] * 2
+
+
+@of(parallel=["lonely"])
+def test_a_rank_that_the_others_do_not_join_decides_alone_and_says_so(job, run):
+    assert job.errors.count("so this rank decides alone") == 1
+    assert job.diagnose("--run", run)["steps"] == 3
+
+
+@of(parallel=["fsdp2-backward"])
+def test_a_sharded_block_is_saved_whole_and_replayed_by_one_process(job, run):
+    origin = job.diagnose("--run", run)["origin"]
+    assert (origin["step"], origin["rank"], origin["op"]) == (LATE, 1, "backward of sqrt")
+    failure = file.load(origin["saved_unit"])
+    assert [each.name for each in failure.units] == ["sqrt", "blocks.0"]
+    assert (14, 10) in [each.shape for each in failure.units[1].tensors]
+    result = job.command("replay", "--run", run, "--format", "json")
+    assert (json.loads(result.stdout)["cause"], result.stderr.count("\n")) == ("repeatable", 1)

@@ -31,7 +31,6 @@ def origin_of(server, loss_of, **options):
 
 
 def test_every_failing_program_gets_its_line_and_a_reason_that_fits(files):
-    unexplained = []
     for program in diagnosis_score.programs():
         origin = diagnosis_score.origin_of(program, files.logdir, bad_step=3)
         line = origin["source"]["file"], origin["source"]["line"]
@@ -39,9 +38,7 @@ def test_every_failing_program_gets_its_line_and_a_reason_that_fits(files):
         fault = inspect.getsource(program).partition("# Fault:")[2].splitlines()[0]
         for word in ("overflow", "negative number", "masked", "derivative"):
             assert word not in fault or word in (origin["why"] or word), (fault, origin["why"])
-        if origin["why"] is None:
-            unexplained.append(program.__name__)
-    assert unexplained == ["static_loss_scale_with_an_outlier"]
+        assert origin["why"], program
 
 
 def test_a_value_that_was_absorbed_is_not_blamed(serve):

@@ -8,6 +8,7 @@ import math
 from emulated import cuda_graphs, emulator, native, torch_on_gpu  # isort: split
 
 import pytest
+import replayed_models
 import torch
 from count_calls import count_calls
 from torch_models import Net, Stack, batch, huge_at, origin_in_stack, train
@@ -16,6 +17,7 @@ import diagnosis_score
 import healthpill
 import language_models
 from healthpill._native import Outcome, Role, Row
+from healthpill._replay import experiments, file
 from reference import assert_pill_of
 
 FIRST_STEPS = 64  # Which are all full.
@@ -62,9 +64,9 @@ def test_gpt2_has_the_references_pills_and_its_fault_is_found(serve):
         assert_pill_of(tensor.float().numpy(), by_key[key])
     assert {row["device"] for row in rows if row["tensor"] != "learning_rate"} == {"cuda:0"}
     # All weights take one launch, all their gradients another, and an activation's ops one more.
-    # A few are for the rules' probes.
+    # A few are for the rules' probes, and for the derivatives of attention.
     activations = sum(row["role"] == "activation" for row in rows)
-    assert launches <= len(rows) - 2 * len(list(job.model.parameters())) + 2 + activations + 5
+    assert launches <= len(rows) - 2 * len(list(job.model.parameters())) + 2 + activations + 9
     origin = server.diagnose()["origin"]
     assert (origin["step"], origin["tensor"]) == (2, planted)
 
@@ -112,6 +114,22 @@ def test_a_planted_fault_is_found_in_a_batch_of_many_rows(files, fault):
         on_gpu = origin_in_stack(files, fault, 1, data=data, step=2)
     assert described(on_gpu) == described(on_cpu)
     assert (on_gpu["op"], on_gpu["rows"]) == (Stack.FAULTS[fault], [1])
+
+
+@pytest.mark.parametrize(
+    ("op", "units", "cause"),
+    [("log_of_zero", ["1"], "repeatable"), ("opaque_kernel", ["Abs", "1"], "repeatable")],
+)
+@pytest.mark.usefixtures("light_from_step_2")
+def test_the_gpu_copies_a_failing_block_before_its_weights_are_spoiled(files, op, units, cause):
+    model = replayed_models.stack(op)
+    with torch_on_gpu(0):
+        before = replayed_models.fail(model, files.logdir, bad_step=3)
+    failure = file.load(files.diagnose()["origin"]["saved_unit"])
+    assert [each.name for each in failure.units] == units
+    assert model[1].a.weight.isnan().any()
+    assert any(torch.equal(each, before["1.a.weight"]) for each in failure.units[-1].tensors)
+    assert {experiments.examine(failure, each).cause for each in failure.units} == {cause}
 
 
 @pytest.mark.usefixtures("light_from_step_2")

@@ -39,7 +39,7 @@ def test_addresses_as_people_type_them(typed, clean):
         ({"address": "node7:http"}, "HOST:PORT"),
         ({"address": "::1:7000"}, "IPV6"),
         ({"address": "node7", "logdir": "logs"}, "not both"),
-        ({"on_failure": "stop"}, "'report', 'raise' or a function"),
+        ({"on_failure": "stop"}, "'report', 'raise', 'skip' or a function"),
         ({"every": 0}, "every is 0"),
         ({"send_every": -1}, "send_every is -1"),
         ({"include": "("}, "not a regular expression"),

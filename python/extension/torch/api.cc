@@ -56,6 +56,9 @@ struct Torch::ExchangeApi {
 Torch::Names::Names(nb::handle private_names)
     : backward_hooks(Interned(private_names, "backward_hooks")),
       register_hook_dict(Interned(private_names, "register_hook_dict")),
+      cpu(Interned("cpu")),
+      cuda(Interned("cuda")),
+      data_ptr(Interned("data_ptr")),
       detach(Interned("detach")),
       enter(Interned("__enter__")),
       exit(Interned("__exit__")),
@@ -78,6 +81,8 @@ Torch::Torch(const nb::module_& compat, nb::object tensors_in)
       is_grad_enabled(compat.attr("is_grad_enabled")),
       is_tracing(compat.attr("is_tracing")),
       is_in_functorch(compat.attr("is_in_functorch")),
+      is_autocasting(compat.attr("is_autocasting")),
+      autocast_dtype(compat.attr("autocast_dtype")),
       graph_task_id(compat.attr("graph_task_id")),
       current_node(compat.attr("current_node")),
       unwrapped(compat.attr("unwrapped")),

@@ -100,12 +100,14 @@ class Torch {
     explicit Names(nb::handle private_names);
 
     nb::str backward_hooks, register_hook_dict;
-    nb::str detach, enter, exit, get_device, grad, is_conj, is_inference, is_neg, is_nested, nbytes,
-        next_functions, register_hook, shape, storage_offset, training, untyped_storage;
+    nb::str cpu, cuda, data_ptr, detach, enter, exit, get_device, grad, is_conj, is_inference,
+        is_neg, is_nested, nbytes, next_functions, register_hook, shape, storage_offset, training,
+        untyped_storage;
   };
 
   const Names names;
-  const nb::object is_grad_enabled, is_tracing, is_in_functorch, graph_task_id, current_node;
+  const nb::object is_grad_enabled, is_tracing, is_in_functorch, is_autocasting, autocast_dtype,
+      graph_task_id, current_node;
   const nb::object unwrapped, tensors_in, boolean, float16, parameter_type;
 
   // A test may stand in for a GPU with these. With `to_dlpack` set, every tensor goes by a capsule.

@@ -97,6 +97,7 @@ void DefineOps(nb::module_& module) {
       .def("exit_backward", &Ops::ExitBackward)
       .def("forget", &Ops::Forget)
       .def("watch_custom_function", &Ops::WatchCustomFunction)
+      .def("keep_custom_call", &Ops::KeepCustomCall)
       .def("suspect_gradients", &Ops::SuspectGradients)
       .def("clear", [](Ops& self) { self.values->Clear(); })
       .def("value_of", [](Ops& self, nb::handle tensor) { return self.values->Of(tensor); })
@@ -115,7 +116,15 @@ void DefineOps(nb::module_& module) {
       .def("move_here", [](Ops& self) { self.values->thread = std::this_thread::get_id(); })
       .def_prop_ro("is_here", [](const Ops& self) { return self.values->IsOnOwnThread(); })
       .def_rw("is_noting", &Ops::is_noting)
-      .def_rw("is_past_backward", &Ops::is_past_backward)
+      .def_rw("is_in_optimizer", &Ops::is_in_optimizer)
+      .def_rw("hooks_every_derivative", &Ops::hooks_every_derivative)
+      .def_prop_ro("has_written", [](const Ops& self) { return self.values->has_written(); })
+      .def_prop_rw(
+          "is_past_backward", [](const Ops& self) { return self.values->is_past_backward; },
+          [](Ops& self, bool is_past) { self.values->is_past_backward = is_past; })
+      .def_prop_rw(
+          "save_bytes", [](const Ops& self) { return self.values->allowance->limit; },
+          [](Ops& self, uint64_t bytes) { self.values->allowance->limit = bytes; })
       .def_rw("wants_loss_functions", &Ops::wants_loss_functions);
 }
 
@@ -156,6 +165,7 @@ void DefineTaps(nb::module_& module) {
             self.Observe(args, value);
           },
           nb::arg(), nb::arg(), nb::arg().none())
+      .def("begin", &Tap::Begin)
       .def_rw("is_covered", &Tap::is_covered);
 }
 
@@ -185,6 +195,8 @@ void DefineHooks(nb::module_& module) {
       .def("add", &Hooks::AddReading, "name"_a, "role"_a, "reading"_a, "place"_a, "value"_a.none(),
            "is_evaluation"_a = false, "ends_block"_a = false, "scale"_a.none() = nb::none())
       .def("add_rows", &Hooks::AddRows, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("add_updated_rows", &Hooks::AddUpdatedRows, nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none(), nb::arg())
       .def("end_block", &Hooks::EndBlock)
       .def("settle", &Hooks::Settle, "was_training"_a)
       .def("end_step", &Hooks::EndStep, nb::arg(), nb::arg().none())
@@ -230,6 +242,7 @@ void DefineTorch(nb::module_& module) {
   DefineTaps(module);
   DefineHooks(module);
   DefineGraphs(module);
+  DefineSaving(module);
   module.def("is_named_like_loss",
              [](const nb::str& name) { return LossKindOf(Utf8(name)) != LossKind::kNone; });
 }

@@ -49,6 +49,13 @@ Derivative Derivative::OfOpaque(const std::shared_ptr<Values>& values,
   return {values, {{computation}}};
 }
 
+void Derivative::KeepCall(Values& values, std::shared_ptr<KeptCall> call) {
+  call_ = std::move(call);
+  call_->op = op_->back().function;
+  call_->site = op_->back().site;
+  call_->KeepForBackward(*values.torch, values.allowance);
+}
+
 void Derivative::Hook(const Torch& torch, nb::handle last, std::vector<nb::object> earlier) const {
   std::vector<nb::object> seen = std::move(earlier);
   const size_t most_seen = seen.size() + kMostNodes;
@@ -84,6 +91,13 @@ void Derivative::operator()(const nb::tuple& results, const nb::tuple& given) co
       if (!gradient.is_none()) suspect.given.push_back(values->Hold(torch.Inner(gradient)));
     }
     if (suspect.given.empty()) return;
+    if (call_ != nullptr && !call_->is_released()) {
+      // The first of an op's nodes gets the gradients of its outputs.
+      if (call_->gradients.empty()) {
+        for (const nb::handle gradient : given) call_->gradients.push_back(nb::borrow(gradient));
+      }
+      suspect.call = call_;
+    }
     for (const nb::handle result : results) {
       if (result.is_none()) continue;
       suspect.value = values->HoldDetached(torch.Inner(result));

@@ -21,6 +21,9 @@ class Derivative {
   static Derivative OfOpaque(const std::shared_ptr<Values>& values,
                              const recorder::Computation& computation);
 
+  // It is kept until the backward pass, to be saved if that fails.
+  void KeepCall(Values& values, std::shared_ptr<KeptCall> call);
+
   // Hooks the nodes that the op added to autograd's graph: from `last` back to the `earlier` ones.
   void Hook(const Torch& torch, nb::handle last, std::vector<nb::object> earlier) const;
 
@@ -35,6 +38,7 @@ class Derivative {
 
   std::weak_ptr<Values> values_;
   std::shared_ptr<const recorder::OpGraph> op_;  // As a Suspect has it.
+  std::shared_ptr<KeptCall> call_;
 };
 
 }  // namespace healthpill::python

@@ -33,7 +33,9 @@ Hooks::Hooks(std::shared_ptr<recorder::Recorder> recorder, std::shared_ptr<Value
     : values(std::move(values)),
       journal(std::move(recorder), this->values->tape, this->values->journals,
               {[this](const auto& name, Place place) { Tell("on_evaluated", name, place); },
-               [this](const auto& name, const auto& why) { Tell("on_unreadable", name, why); }}),
+               [this](const auto& name, const auto& why) { Tell("on_unreadable", name, why); },
+               [this](const recorder::BlockReport& report) { saving.OfferOps(report); }}),
+      saving(this->values, journal, owner),
       has_ops(has_ops),
       owner_(std::move(owner)),
       model_(std::move(model)) {}
@@ -84,6 +86,22 @@ void Hooks::WatchGradient(nb::handle tensor, std::shared_ptr<Watched> name, bool
   gradient->is_sentinel |= is_sentinel;
 }
 
+void Hooks::GiveGradientTo(std::shared_ptr<KeptCall> call, size_t output) {
+  if (last_gradient_ == nullptr || last_gradient_->call != nullptr) return;
+  last_gradient_->call = std::move(call);
+  last_gradient_->output = output;
+  last_gradient_->is_sentinel = true;
+}
+
+void Hooks::EndBlockAtGradientOf(nb::handle tensor, std::shared_ptr<Watched> name) {
+  const nb::object node = values->torch->GradFn(tensor);
+  if (node.is_none()) return;
+  auto gradient = std::make_shared<Gradient>(
+      Gradient{.names = {std::move(name)}, .is_sentinel = true, .is_recorded = false});
+  values->torch->AddGradientHook(
+      tensor, node, nb::cast(GradientHook{shared_from_this(), std::move(gradient), false}));
+}
+
 void Hooks::OnGradient(Gradient& gradient, nb::handle tensor, bool is_of_base) {
   const bool has_come = std::exchange(gradient.has_come, !is_of_base);
   if ((is_of_base && has_come) || tensor.is_none() || !journal.is_watching()) return;
@@ -92,11 +110,13 @@ void Hooks::OnGradient(Gradient& gradient, nb::handle tensor, bool is_of_base) {
                       .shape = is_of_base ? gradient.shape : std::nullopt,
                       .scale = ScaleInBackward()};
     sighting.value = values->Hold(tensor);
+    if (!gradient.is_recorded) sighting.pass = Sighting::Pass::kEvaluation;
     for (const std::shared_ptr<Watched>& name : gradient.names | std::views::reverse) {
       sighting.watched = name;
       journal.Add(sighting);
     }
     if (sighting.is_sentinel) journal.EndBlock();
+    if (gradient.is_sentinel) saving.OnGradient(gradient.call, gradient.output, tensor);
   });
 }
 
@@ -184,6 +204,25 @@ void Hooks::AddRows(const nb::list& named_readings, Role role, const recorder::L
   AwaitAlarms();
 }
 
+void Hooks::AddUpdatedRows(const nb::list& named_readings, const nb::list& tensors, Role role,
+                           const recorder::LazyPill* scale, bool are_own) {
+  using enum recorder::Result::Source;
+  const Torch::WithoutModes without_modes(*values->torch);
+  Sighting sighting{.is_sentinel = true};
+  if (scale != nullptr) sighting.scale = std::make_shared<recorder::LazyPill>(*scale);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const auto each = nb::borrow<nb::tuple>(named_readings[i]);
+    sighting.watched = journal.Find(Utf8(nb::borrow<nb::str>(each[0])), role);
+    sighting.answer = ToAnswer(each[1]);
+    sighting.value = tensors[i].is_none() ? nullptr : values->Written(tensors[i]);
+    const auto* reading = std::get_if<std::shared_ptr<const recorder::Reading>>(&sighting.answer);
+    if (sighting.value && reading != nullptr) sighting.value->reading = *reading;
+    journal.Add(sighting);
+  }
+  if (role != Role::kOptimizer) journal.EndBlock(are_own ? kRecordedBefore : kRecorded);
+  AwaitAlarms();
+}
+
 void Hooks::BeginCall() {
   is_in_call = true;
   is_in_training_pass = IsTrue(Call(values->torch->is_grad_enabled));
@@ -193,7 +232,10 @@ void Hooks::BeginCall() {
 void Hooks::EndCall() { is_in_call = is_in_training_pass = false; }
 
 void Hooks::EndBlock() {
-  Guarded([&] { journal.EndBlock(); });
+  Guarded([&] {
+    journal.EndBlock();
+    saving.EndBackward();
+  });
 }
 
 void Hooks::Settle(bool was_training) {
@@ -222,9 +264,13 @@ void Hooks::EndStep(recorder::Outcome outcome, std::optional<recorder::LazyPill>
   last_tensor_.reset();
   last_value_.reset();
   last_gradient_.reset();
+  block_call.reset();
   has_noticed_call = {};
   is_in_call = is_in_training_pass = false;
-  Guarded([&] { journal.EndStep(outcome, std::move(overflow)); });
+  Guarded([&] {
+    saving.EndBackward();
+    journal.EndStep(outcome, std::move(overflow));
+  });
 }
 
 void Hooks::AwaitAlarms() {

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "python/extension/torch/saving.h"
 #include "python/extension/torch/values.h"
 #include "service/recorder/ops/journal.h"
 
@@ -23,6 +24,9 @@ class Hooks : public std::enable_shared_from_this<Hooks> {
     bool is_sentinel = false;
     bool has_come = false;
     std::optional<recorder::Sizes> shape;  // If the tensor's base has a hook too.
+    std::shared_ptr<KeptCall> call;        // Of the block that gave the tensor,
+    size_t output = 0;                     // and which of its outputs that is.
+    bool is_recorded = true;
   };
 
   // Of a parameter, on this rank.
@@ -42,6 +46,11 @@ class Hooks : public std::enable_shared_from_this<Hooks> {
   // Of the tensor that Watch was last given.
   void WatchGradient(nb::handle tensor, std::shared_ptr<recorder::Watched> name, bool is_sentinel);
 
+  // The same tensor's gradient goes to the block's call.
+  void GiveGradientTo(std::shared_ptr<KeptCall> call, size_t output);
+  // The gradient ends a block, and gets no record.
+  void EndBlockAtGradientOf(nb::handle tensor, std::shared_ptr<recorder::Watched> name);
+
   void OnGradient(Gradient& gradient, nb::handle tensor, bool is_of_base);
   // `source` is the gradient, or the parameter whose `grad` that is.
   void OnLocalGradient(const LocalGradient& gradient, nb::handle source, bool is_parameter);
@@ -52,6 +61,10 @@ class Hooks : public std::enable_shared_from_this<Hooks> {
                   const recorder::LazyPill* scale);
   void AddRows(const nb::list& named_readings, Role role, const recorder::LazyPill* scale,
                bool is_gated);
+  // The same for gradients, state or weights, and their tensors, which noted ops may have written.
+  // State must be followed by weights. `are_own` says that no other rank has had a part in them.
+  void AddUpdatedRows(const nb::list& named_readings, const nb::list& tensors, Role role,
+                      const recorder::LazyPill* scale, bool are_own);
 
   recorder::Sighting::Pass ForwardPass() const;
   void BeginCall();
@@ -75,8 +88,12 @@ class Hooks : public std::enable_shared_from_this<Hooks> {
 
   const std::shared_ptr<Values> values;
   recorder::Journal journal;
+  Saving saving;
 
   const bool has_ops;
+  // Of the block that is running. One that raises, as a recomputation does, leaves it behind.
+  std::shared_ptr<KeptCall> block_call;
+  const void* block_tap = nullptr;
   bool is_inference = false;  // Then no pass is an evaluation.
   bool is_in_call = false;
   bool is_in_training_pass = false;  // Whether gradients were enabled when the model was called.

@@ -66,25 +66,26 @@ Ops::Ops(std::shared_ptr<Values> values, nb::object scaling_code)
       getter_type_(nb::module_::import_("types").attr("MethodWrapperType")) {}
 
 void Ops::EnterModel() {
-  is_past_backward = false;
+  values->is_past_backward = false;
   values->tape->EnterModel(IsTrue(Call(torch_.is_grad_enabled)));
   caller_ = values->sites->FindUsers(Sites::CurrentFrame());
 }
 
 void Ops::Exit() {
   values->tape->Exit();
+  values->is_in_block = false;
   caller_ = nullptr;
 }
 
 void Ops::EnterBackward() {
-  is_past_backward = false;
+  values->is_past_backward = false;
   values->Clear();
   values->tape->EnterModel(/*is_training=*/false);
 }
 
 // If an error has ended the pass, tensors are still held.
 void Ops::ExitBackward() {
-  is_past_backward = true;
+  values->is_past_backward = true;
   Forget();
   Exit();
 }
@@ -111,29 +112,48 @@ nb::object Ops::Run(nb::handle called, nb::handle arguments, nb::handle kwargs) 
   const nb::object function = known.original;
   if (!is_noting) return Invoke(function, args, kwargs);
   const Treatment treatment = known.treatment;
-  const Invocation call{*known.function, args, kwargs, known.is_fused};
+  Invocation call{*known.function, args, kwargs, known.is_fused, function};
   if (treatment == Treatment::kBackward) {
     return values->Tell("run_backward", function, args, kwargs ? nb::borrow(kwargs) : nb::dict());
   }
   if (treatment == Treatment::kCollective) return RunCollective(function, call);
   if (treatment != Treatment::kNote) {
     if (treatment != Treatment::kIgnore && !args.empty() && !values->tape->is_in_model() &&
-        !is_past_backward) {
+        !values->is_past_backward) {
       values->Tell("on_inspection", args[0], treatment == Treatment::kTestsFiniteness);
     }
     return Invoke(function, args, kwargs);
   }
+  if (IsTrue(Call(torch_.is_tracing))) return Invoke(function, args, kwargs);
   // What follows a backward pass without gradients is clipping, or an update.
-  if ((is_past_backward && !IsTrue(Call(torch_.is_grad_enabled))) ||
-      IsTrue(Call(torch_.is_tracing))) {
-    return Invoke(function, args, kwargs);
-  }
+  values->tape->is_in_update =
+      is_in_optimizer || (values->is_past_backward && !IsTrue(Call(torch_.is_grad_enabled)));
   if (call.function.is_in_place || call.Keyword("out") || call.Keyword("inplace").is(Py_True)) {
     return RunInPlace(function, call);
   }
+  Harmlessly(*values, [&] {
+    if (!call.function.Is(op::kMoves) && values->KeepsCalls()) {
+      call.context = values->ContextOfCall(/*may_draw=*/call.is_fused);
+    }
+  });
   nb::object result = Invoke(function, args, kwargs);
   Harmlessly(*values, [&] { Note(call, result); });
   return result;
+}
+
+// Nothing if the op is not to be noted. Between the backward pass and the update, a library such as
+// DeepSpeed works on buffers of its own, which must not be held.
+std::optional<recorder::Computation> Ops::Locate(const Function& function) const {
+  const auto [site, caller, is_compiled] = values->sites->Find(Sites::CurrentFrame(), caller_);
+  const bool is_users = caller == nullptr && site != values->sites->nowhere();
+  if (is_compiled || (values->tape->is_in_update && !is_in_optimizer && !is_users)) {
+    return std::nullopt;
+  }
+  return recorder::Computation{.function = &function, .site = site, .caller = caller};
+}
+
+std::shared_ptr<KeptCall> Ops::Keep(const Invocation& call) const {
+  return std::make_shared<KeptCall>(torch_, call.callable, call.args, call.kwargs, call.context);
 }
 
 const Ops::Known& Ops::Recognize(nb::handle callable) {
@@ -165,7 +185,8 @@ void Ops::NoteProperty(nb::handle accessor, nb::handle tensor, nb::handle result
   const auto name = nb::cast<std::string>(accessor.attr("__self__").attr("__name__"));
   if (name == "data" && result.is_none()) {  // It has been given other values.
     values->Forget(tensor);
-  } else if (Function::Named(name).Is(op::kIsAlias) && IsNoted(result) && !is_past_backward) {
+  } else if (Function::Named(name).Is(op::kIsAlias) && IsNoted(result) &&
+             !values->is_past_backward) {
     values->Alias(result, values->Of(tensor));
   }
 }
@@ -189,12 +210,13 @@ Ops::Results Ops::ResultsIn(const Invocation& call, nb::handle result) const {
 }
 
 void Ops::Note(const Invocation& call, nb::handle result) {
-  const auto& [function, args, kwargs, is_fused] = call;
+  const Function& function = call.function;
+  const nb::tuple& args = call.args;
   const Results results = ResultsIn(call, result);
   if (results.empty()) return;
+  std::optional<recorder::Computation> located = Locate(function);
+  if (!located) return;
   const nb::object frame = Sites::CurrentFrame();
-  const auto [site, caller, is_compiled] = values->sites->Find(frame, caller_);
-  if (is_compiled) return;
   const bool scales_loss =
       function.Is(op::kIsArithmetic) && !frame.is_none() && Sites::CodeOf(frame).is(scaling_code_);
   if ((scales_loss || function.Is(op::kIsAlias)) && !args.empty()) {
@@ -210,21 +232,31 @@ void Ops::Note(const Invocation& call, nb::handle result) {
     return;
   }
 
-  recorder::Computation computation{.function = &function, .site = site, .caller = caller};
+  recorder::Computation& computation = *located;
   const bool has_target = args.size() > 1 && torch_.IsTensor(args[1]);
   if (function.Is(op::kPicksOneClass) && has_target && !torch_.IsFloating(args[1])) {
     const nb::handle label = call.Keyword("ignore_index");
     computation.ignored_label = label ? nb::cast<int64_t>(label) : kDefaultIgnoredLabel;
   }
   ValuePtr value;
-  for (const nb::handle each : results) value = values->AddResult(each, computation, operands);
+  const std::shared_ptr<KeptCall> kept = call.context ? Keep(call) : nullptr;
+  if (kept != nullptr) {
+    kept->op = &function;
+    kept->site = computation.site;
+    kept->is_saved_with_block = values->is_in_block;
+    if (!values->tape->is_in_model()) kept->Detach(torch_);
+  }
+  for (const nb::handle each : results) {
+    value = values->AddResult(each, computation, operands);
+    value->call = kept;
+  }
   if (wants_loss_functions && function.Is(op::kComparesWithTarget) && has_target &&
       operands[0].value->has_gradient) {
     values->Tell("on_loss_function", function.name, args[0], args[1], operands[0].value);
   }
   if (values->tape->MayHaveGradient(*value)) {
     // A fused kernel's later results are statistics, which may have no gradient.
-    const nb::handle main = is_fused ? results.front() : results.back();
+    const nb::handle main = call.is_fused ? results.front() : results.back();
     WatchGradient(call, *value, main, NodesOf(call, main));
   }
 }
@@ -238,13 +270,14 @@ nb::object Ops::RunInPlace(nb::handle function, const Invocation& call) {
   std::vector<nb::object> earlier_nodes;
   ValuePtr before;
   Harmlessly(*values, [&] {
-    if (!target || !IsNoted(target)) return;
-    const auto [site, caller, is_compiled] = values->sites->Find(Sites::CurrentFrame(), caller_);
-    if (is_compiled) return;
+    const bool is_weight = target && values->tape->is_in_update && torch_.IsParameter(target);
+    if (!is_weight && (!target || !IsNoted(target))) return;
+    const std::optional<recorder::Computation> located = Locate(call.function);
+    if (!located) return;
     before = values->Of(target);
-    if (IsState(*before)) return;
-    computation.site = site;
-    computation.caller = caller;
+    if (IsState(*before) && !values->tape->is_in_update) return;
+    computation = *located;
+    const recorder::Site* site = computation.site;
     Arguments found = OperandsOf(call);
     earlier_nodes = NodesOf(call, target);
     if (const nb::object base = torch_.Base(target); !base.is_none()) before = values->Of(base);
@@ -258,7 +291,7 @@ nb::object Ops::RunInPlace(nb::handle function, const Invocation& call) {
   if (!operands) return result;
   Harmlessly(*values, [&] {
     const ValuePtr value = NoteOverwritten(target, before, computation, *std::move(operands));
-    if (values->tape->MayHaveGradient(*value)) {
+    if (values->tape->MayHaveGradient(*value) && !values->tape->is_in_update) {
       WatchGradient(call, *value, target, std::move(earlier_nodes));
     }
   });
@@ -272,7 +305,7 @@ nb::object Ops::RunCollective(nb::handle function, const Invocation& call) {
   Arguments operands;
   std::vector<std::pair<nb::object, ValuePtr>> targets;  // Each with what it, or its base, held.
   Harmlessly(*values, [&] {
-    if (is_past_backward || call.args.empty()) return;
+    if (values->is_past_backward || call.args.empty()) return;
     const auto [site, caller, is_compiled] = values->sites->Find(Sites::CurrentFrame(), caller_);
     if (is_compiled) return;
     computation.site = site;
@@ -338,9 +371,10 @@ void Ops::ReadBeforeOverwriting(const ValuePtr& value, recorder::History& histor
 void Ops::WatchGradient(const Invocation& call, const Value& value, nb::handle result,
                         std::vector<nb::object> earlier_nodes) {
   if (HooksDerivative(call, result) && torch_.RequiresGrad(result)) {
-    const std::optional<Derivative> derivative = value.Is(op::kIsSingular)
-                                                     ? Derivative::OfSingular(values, value)
-                                                     : Derivative::OfOpaque(values, value);
+    std::optional<Derivative> derivative = value.Is(op::kIsSingular)
+                                               ? Derivative::OfSingular(values, value)
+                                               : Derivative::OfOpaque(values, value);
+    if (derivative && call.context) derivative->KeepCall(*values, Keep(call));
     if (derivative) derivative->Hook(torch_, torch_.GradFn(result), std::move(earlier_nodes));
   }
   if (value.Is(op::kHides | op::kDrops) && !value.Is(op::kIsSingular)) {
@@ -359,6 +393,15 @@ std::optional<Derivative> Ops::WatchCustomFunction(std::string_view name) {
   if (is_compiled) return std::nullopt;
   return Derivative::OfOpaque(values,
                               {.function = &Function::Named(name), .site = site, .caller = caller});
+}
+
+void Ops::KeepCustomCall(Derivative& hook, nb::handle apply, const nb::tuple& args) {
+  Harmlessly(*values, [&] {
+    const Torch::WithoutModes without_modes(torch_);
+    if (!values->KeepsCalls()) return;
+    hook.KeepCall(*values, std::make_shared<KeptCall>(torch_, apply, args, nb::handle(),
+                                                      values->ContextOfCall(/*may_draw=*/true)));
+  });
 }
 
 void Ops::SuspectGradients(const nb::tuple& results, const nb::tuple& /*given*/) {
@@ -396,7 +439,7 @@ Arguments Ops::OperandsOf(const Invocation& call) {
 // The gradient of a product overflows float16 easily, and the wider types hardly ever.
 bool Ops::HooksDerivative(const Invocation& call, nb::handle result) const {
   const Function& function = call.function;
-  return function.Is(op::kIsSingular) || call.is_fused ||
+  return function.Is(op::kIsSingular) || call.is_fused || hooks_every_derivative ||
          (function.Is(op::kMultiplies) && torch_.IsFloat16(result));
 }
 

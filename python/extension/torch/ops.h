@@ -32,12 +32,15 @@ class Ops {
 
   // A hook for the node of a custom function that is being applied, unless nothing is noted.
   std::optional<Derivative> WatchCustomFunction(std::string_view name);
+  // Gives that hook the function's arguments, just before they are used.
+  void KeepCustomCall(Derivative& hook, nb::handle apply, const nb::tuple& args);
 
   // A hook for after a custom function's `backward`.
   void SuspectGradients(const nb::tuple& results, const nb::tuple& given);
 
   bool is_noting = false;
-  bool is_past_backward = false;
+  bool is_in_optimizer = false;
+  bool hooks_every_derivative = false;  // As a replay can afford to.
   bool wants_loss_functions = false;
   const std::shared_ptr<Values> values;
 
@@ -64,6 +67,8 @@ class Ops {
     nb::tuple args;
     nb::handle kwargs;  // Null if there are none.
     bool is_fused;
+    nb::handle callable;
+    nb::object context;  // Null if the call is not to be kept.
 
     nb::handle Keyword(const char* name) const;
   };
@@ -71,6 +76,8 @@ class Ops {
   using Results = absl::InlinedVector<nb::handle, 4>;
 
   const Known& Recognize(nb::handle callable);
+  std::optional<recorder::Computation> Locate(const recorder::Function& function) const;
+  std::shared_ptr<KeptCall> Keep(const Invocation& call) const;
   void NoteProperty(nb::handle accessor, nb::handle tensor, nb::handle result);
   void Note(const Invocation& call, nb::handle result);
   nb::object RunInPlace(nb::handle function, const Invocation& call);

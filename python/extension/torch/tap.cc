@@ -37,20 +37,50 @@ void KeepLastAsSentinels(recorder::Tape& tape, std::span<Sighting> outputs) {
 
 }  // namespace
 
+void Tap::Begin(nb::handle module, const nb::tuple& args, const nb::dict& kwargs, bool is_sharded) {
+  Hooks& hooks = *hooks_;
+  if (is_covered || !hooks.journal.is_watching()) return;
+  const Torch& torch = *hooks.values->torch;
+  Harmlessly(*this, [&] {
+    const Torch::WithoutModes without_modes(torch);
+    hooks.block_tap = this;
+    hooks.block_call = hooks.saving.BeginBlock(module, args, kwargs);
+    if (hooks.block_call && !Fits(*hooks.block_call)) hooks.block_call.reset();
+    if (hooks.block_call && is_sharded && !args.empty() && torch.IsTensor(args[0])) {
+      hooks.EndBlockAtGradientOf(args[0], hooks.journal.Find(name_ + ":input", Role::kGradient));
+    }
+  });
+}
+
+// Its output's gradient is taken to be as large as its input.
+bool Tap::Fits(const KeptCall& call) {
+  if (!weight_bytes_) weight_bytes_ = nb::cast<uint64_t>(Tell("weight_bytes"));
+  const uint64_t bytes = *weight_bytes_ + 2 * call.Bytes(*hooks_->values->torch);
+  if (bytes <= hooks_->values->allowance->limit) return true;
+  if (bytes > largest_call_) Tell("on_too_large", largest_call_ = bytes);
+  return false;
+}
+
 void Tap::Observe(nb::handle args, nb::handle value) {
   if (is_covered) return;
   const Torch& torch = *hooks_->values->torch;
   Harmlessly(*this, [&] {
+    std::shared_ptr<KeptCall> call;
+    if (hooks_->block_tap == this) {
+      call = std::exchange(hooks_->block_call, nullptr);
+      hooks_->values->is_in_block = false;
+    }
     if (!hooks_->is_in_call && traits_.place == Place::kInner) NoticeCallOfPart();
     if (!hooks_->journal.is_watching() || IsTrue(Call(torch.is_tracing))) return;
     const Torch::WithoutModes without_modes(torch);
     const Outputs outputs = OutputsIn(value);
     if (nb::cast<int64_t>(Call(torch.graph_task_id)) == kNoGraphTask) {
-      Record(outputs, args);
+      Record(outputs, args, call);
       hooks_->AwaitAlarms();
     } else if (IsTrue(Call(torch.is_grad_enabled))) {
-      Forget(outputs, args);
+      Forget(outputs, args, call);
     }
+    if (call.use_count() > 1) call->KeepForBackward(torch, hooks_->values->allowance);
   });
 }
 
@@ -84,7 +114,7 @@ Tap::Outputs Tap::OutputsIn(nb::handle value) {
   return outputs;
 }
 
-void Tap::Record(const Outputs& outputs, nb::handle args) {
+void Tap::Record(const Outputs& outputs, nb::handle args, const std::shared_ptr<KeptCall>& call) {
   Hooks& hooks = *hooks_;
   recorder::Journal& journal = hooks.journal;
   recorder::Tape& tape = *hooks.values->tape;
@@ -105,7 +135,10 @@ void Tap::Record(const Outputs& outputs, nb::handle args) {
     const bool is_recorded = slot.is_wanted && (!is_evaluation || place != Place::kInner);
     if (!is_recorded && !hooks.has_ops) continue;
     ValuePtr value = hooks.Watch(output.tensor, slot.activation->name);
-    if (slot.is_wanted && !is_evaluation) WatchForTraining(output, args, place);
+    if (slot.is_wanted && !is_evaluation) {
+      WatchForTraining(output, args, place);
+      if (call) hooks.GiveGradientTo(call, &output - outputs.data());
+    }
     // With no record, a block's output still tells whether the block's ops are worth reading.
     if (is_recorded) {
       sightings.push_back({slot.activation, std::move(value), is_sentinel, pass, place});
@@ -120,6 +153,7 @@ void Tap::Record(const Outputs& outputs, nb::handle args) {
   } else if (is_sentinel) {
     journal.ReadSentinels();
   }
+  if (call) hooks.saving.EndBlock(call);
 }
 
 void Tap::WatchForTraining(const Output& output, nb::handle args, Place place) {
@@ -133,12 +167,15 @@ void Tap::WatchForTraining(const Output& output, nb::handle args, Place place) {
 }
 
 // Checkpointing runs a forward pass again, of which only the gradients are new.
-void Tap::Forget(const Outputs& outputs, nb::handle args) {
+void Tap::Forget(const Outputs& outputs, nb::handle args, const std::shared_ptr<KeptCall>& call) {
   recorder::Tape& tape = *hooks_->values->tape;
   if (tape.has_urgent_suspects()) hooks_->journal.ReadSentinels();
   for (const Output& output : outputs) {
     const ValuePtr value = hooks_->Watch(output.tensor, output.slot->activation->name);
-    if (output.slot->is_wanted) WatchForTraining(output, args, traits_.place);
+    if (output.slot->is_wanted) {
+      WatchForTraining(output, args, traits_.place);
+      if (call) hooks_->GiveGradientTo(call, &output - outputs.data());
+    }
     tape.Release(tape.Take({&value, 1}, /*ends_block=*/false));
   }
 }

@@ -27,6 +27,10 @@ class Tap {
         traits_(traits),
         owner_(std::move(owner)) {}
 
+  // For before a block is called. FSDP frees a sharded block's weights before the gradient of its
+  // input reaches the block before it.
+  void Begin(nb::handle module, const nb::tuple& args, const nb::dict& kwargs, bool is_sharded);
+
   // `value` is a tensor, or has some.
   void Observe(nb::handle args, nb::handle value);
 
@@ -57,9 +61,10 @@ class Tap {
   Slot& SlotOf(const std::string& suffix);
   Outputs OutputsIn(nb::handle value);
   void NoticeCallOfPart();
-  void Record(const Outputs& outputs, nb::handle args);
+  bool Fits(const KeptCall& call);
+  void Record(const Outputs& outputs, nb::handle args, const std::shared_ptr<KeptCall>& call);
   void WatchForTraining(const Output& output, nb::handle args, Hooks::Place place);
-  void Forget(const Outputs& outputs, nb::handle args);
+  void Forget(const Outputs& outputs, nb::handle args, const std::shared_ptr<KeptCall>& call);
 
   const std::shared_ptr<Hooks> hooks_;
   const std::string name_;
@@ -67,6 +72,8 @@ class Tap {
   const nb::object owner_;
   std::map<std::string, Slot> slots_;  // By suffix.
   Slot* lone_slot_ = nullptr;          // The one with no suffix.
+  std::optional<uint64_t> weight_bytes_;
+  uint64_t largest_call_ = 0;
 };
 
 }  // namespace healthpill::python

@@ -50,6 +50,7 @@ ValuePtr Values::Of(nb::handle tensor) {
 // NOLINTNEXTLINE(misc-no-recursion): a base has no base.
 ValuePtr Values::FromOutside(nb::handle tensor) {
   const nb::object inner = torch->Inner(tensor);
+  if (ValuePtr known = is_past_backward ? AtSameAddress(inner) : nullptr) return known;
   recorder::Computation computation{.has_gradient = torch->RequiresGrad(tensor)};
   const bool is_plain = torch->IsPlain(inner);
   bool is_weight = torch->IsParameter(inner);
@@ -72,7 +73,51 @@ ValuePtr Values::FromOutside(nb::handle tensor) {
   } else if (is_plain) {
     held = Grip(inner, torch->VersionOf(inner), computation.has_gradient);
   }
-  return tape->Add(std::move(computation), std::nullopt, std::move(held));
+  ValuePtr value = tape->Add(std::move(computation), std::nullopt, std::move(held));
+  NoteAddress(inner, value);
+  return value;
+}
+
+// Zero unless the tensor has plain memory.
+uintptr_t Values::AddressOf(nb::handle tensor) const {
+  const bool is_plain = torch->IsPlain(tensor) || torch->IsParameter(tensor);
+  if (!is_plain || torch->BytesOf(tensor) == 0 || IsTrue(Call(torch->is_in_functorch))) return 0;
+  return nb::cast<uintptr_t>(CallMethod(tensor, torch->names.data_ptr));
+}
+
+void Values::NoteAddress(nb::handle tensor, const ValuePtr& value) {
+  constexpr size_t kMostAddresses = size_t{1} << 14;
+  if (!is_past_backward || by_address_.size() >= kMostAddresses) return;
+  if (const uintptr_t address = AddressOf(tensor)) by_address_[address] = value;
+}
+
+ValuePtr Values::AtSameAddress(nb::handle tensor) const {
+  const auto found = by_address_.find(AddressOf(tensor));
+  if (found == by_address_.end()) return nullptr;
+  ValuePtr value = found->second;
+  const bool is_same = value->tensor && value->tensor->bytes == torch->BytesOf(tensor) &&
+                       !TorchTensor::From(*value->tensor).Intact(*torch).is_none();
+  return is_same ? value : nullptr;
+}
+
+ValuePtr Values::Written(nb::handle tensor) const {
+  ValuePtr value = AtSameAddress(torch->Inner(tensor));
+  return value && value->function != nullptr ? value : nullptr;
+}
+
+bool Values::KeepsCalls() const {
+  return allowance->limit > 0 && !torch->is_capturing && !IsTrue(Call(torch->is_in_functorch));
+}
+
+nb::object Values::ContextOfCall(bool may_draw) {
+  if (may_draw) return Tell("context_of_call", true);
+  if (!IsTrue(Call(torch->is_autocasting))) return nb::none();
+  const std::pair dtypes(torch->autocast_dtype(torch->names.cpu).ptr(),
+                         torch->autocast_dtype(torch->names.cuda).ptr());
+  if (std::exchange(autocast_dtypes_, dtypes) != dtypes || !autocast_context_) {
+    autocast_context_ = Tell("context_of_call", false);
+  }
+  return autocast_context_;
 }
 
 ValuePtr Values::Watch(nb::handle tensor, const recorder::TensorName& name) {
@@ -133,6 +178,7 @@ ValuePtr Values::AddResult(nb::handle tensor, recorder::Computation computation,
   auto held = Grip(inner, version, computation.has_gradient);
   ValuePtr value = tape->Add(std::move(computation), std::move(operands), std::move(held));
   Enter(inner, version, value);
+  NoteAddress(inner, value);
   return value;
 }
 
@@ -171,6 +217,8 @@ void Values::Name(nb::handle tensor, std::string name, Input::Kind kind) {
 
 void Values::Clear() {
   tape->Clear();
+  autocast_context_.reset();
+  if (!by_address_.empty()) std::exchange(by_address_, {});
   if (table_.empty()) return;
   const auto old = std::exchange(table_, {});
   table_.reserve(old.size());

@@ -4,8 +4,10 @@
 #include <memory>
 #include <optional>
 #include <thread>
+#include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "python/extension/torch/kept_call.h"
 #include "python/extension/torch/sites.h"
 #include "python/extension/torch/tensors.h"
 #include "service/recorder/ops/journal.h"
@@ -43,6 +45,15 @@ class Values {
   void Name(nb::handle tensor, std::string name, Input::Kind kind);
   void Unname(uintptr_t id) { names_.erase(id); }
 
+  // What an op has put into the memory of a gradient or a weight since the backward pass, if any.
+  recorder::ValuePtr Written(nb::handle tensor) const;
+  bool has_written() const { return !by_address_.empty(); }
+
+  // Whether a call that is made now can be kept, to be saved if it fails.
+  bool KeepsCalls() const;
+  // The settings that a call is about to run under. Its random state is taken only if it may draw.
+  nb::object ContextOfCall(bool may_draw);
+
   void Clear();
 
   bool IsOnOwnThread() const { return std::this_thread::get_id() == thread; }
@@ -57,6 +68,9 @@ class Values {
   std::thread::id thread = std::this_thread::get_id();
   const std::shared_ptr<recorder::Tape> tape;
   const std::shared_ptr<recorder::Journal::Peers> journals;
+  const std::shared_ptr<Allowance> allowance = std::make_shared<Allowance>();
+  bool is_in_block = false;  // Whose ops a GPU saves only with it.
+  bool is_past_backward = false;
 
  private:
   struct Entry {
@@ -75,7 +89,15 @@ class Values {
   std::unique_ptr<TorchTensor> Grip(nb::handle tensor, int64_t version, bool has_gradient) const;
   void Enter(nb::handle tensor, int64_t version, recorder::ValuePtr value);
 
+  uintptr_t AddressOf(nb::handle tensor) const;
+  void NoteAddress(nb::handle tensor, const recorder::ValuePtr& value);
+  recorder::ValuePtr AtSameAddress(nb::handle tensor) const;
+
   nb::object mode_;
+  nb::object autocast_context_;  // The latest, which serves for as long as these stay.
+  std::pair<PyObject*, PyObject*> autocast_dtypes_;
+  // An update writes through `data`, which is another tensor each time, with a version of its own.
+  absl::flat_hash_map<uintptr_t, recorder::ValuePtr> by_address_;
   absl::flat_hash_map<PyObject*, Entry> table_;
   absl::flat_hash_map<uintptr_t, Named> names_;  // By the tensor's id.
   size_t prune_at_ = 0;

@@ -2,22 +2,32 @@
 
 import contextlib
 import threading
-from typing import BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from healthpill import _native
 
 _MOST_HELD_STEPS = 6
 
 
+class SavedFailure(Protocol):
+    unsaved: list[str]  # A sentence for each op or block that it lacks.
+
+    def save(self, file: BinaryIO) -> None: ...
+
+
 class Inputs(Protocol):
-    """What a model was given in one step."""
+    """What a model, and its ops and blocks, were given in one step."""
 
     def hold(self) -> None:
         """Keeps them as they are now, since the step has turned bad."""
 
     def save(self, file: BinaryIO) -> None: ...
 
-    def __bool__(self) -> bool: ...
+    def has_batch(self) -> bool:
+        """Whether `save` has anything to write."""
+
+    def failure(self, run: str, origin: dict[str, Any]) -> SavedFailure | None:
+        """For `healthpill replay`."""
 
 
 class KeptInputs:
@@ -49,10 +59,11 @@ class KeptInputs:
                 inputs.hold()
                 self._held[step] = inputs
 
-    def close_case(self, failed_step: int | None = None) -> Inputs | None:
-        """After a diagnosis. Returns the inputs of the step that failed, if there was one."""
+    def held(self, step: int) -> Inputs | None:
+        return self._held.get(step)
+
+    def close_case(self) -> None:
+        """After a diagnosis."""
         with self._lock:
-            inputs = None if failed_step is None else self._held.get(failed_step)
             if not self._recorder.excerpt.has_open_case:
                 self._held.clear()
-            return inputs

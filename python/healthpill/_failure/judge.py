@@ -6,11 +6,13 @@ import logging
 import os
 import shlex
 import socket
+import sys
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from healthpill import _native
 from healthpill._diagnosis import printable
@@ -23,6 +25,7 @@ from healthpill._settings import Settings
 _log = logging.getLogger("healthpill")
 
 _LONGEST_WAIT_SECONDS = 30  # For a diagnosis under way, and the user's function.
+_MOST_SAVED_STEPS = 3
 
 
 class TrainingFailure(RuntimeError):
@@ -48,6 +51,7 @@ class Judge:
         self._has_finished = not is_active
         self._has_warned = False
         self._has_failed = False
+        self._saved_steps: set[int] = set()
         self._unraised: Report | None = None
 
     def prepare(self) -> None:
@@ -77,6 +81,11 @@ class Judge:
         with self._working:
             is_open = not self._has_finished and self._excerpt.has_open_case
             return None if is_open and not self._has_failed else self._has_failed
+
+    def saves(self) -> bool:
+        """Whether a step that fails from now on may be saved."""
+        is_over = self._has_failed and not self.raises
+        return not is_over and len(self._saved_steps) < _MOST_SAVED_STEPS
 
     def finish(self) -> None:
         self._catch_up(is_last=True)
@@ -109,28 +118,33 @@ class Judge:
             self._working.release()
 
     def _diagnose(self, is_last: bool) -> None:
-        own = program.diagnose(self._recorder.excerpt_file(is_last), only_settled=not is_last)
-        if own is None:
+        dropped = self._excerpt.take_dropped_steps()
+        file = self._recorder.excerpt_file(is_last)
+        for step in dropped:
+            if own := program.diagnose(file, step=step):
+                self._report_drop(own)
+        if own := program.diagnose(file, only_settled=not is_last):
+            self._report_failure(own)
+        else:
             self.inputs.close_case()
-            return
-        origin = own.diagnosis["origin"]
+
+    def _report_drop(self, own: Report) -> None:
+        step = own.diagnosis["origin"]["step"]
+        details = own.text.partition("\n")[2]
+        text = f"the update of step {step} was skipped, and training goes on.\n{details}"
+        self._publish(Report(own.diagnosis, text), self.inputs.held(step), logging.WARNING)
+
+    def _report_failure(self, own: Report) -> None:
         inputs = None
         if own.diagnosis["verdict"] == "diverged":
             self._excerpt.note_divergence()
         else:
             self._excerpt.note_failure()
             self._has_failed = True
-            inputs = self.inputs.close_case(origin["step"])
-        own.diagnosis["run"] = self._name or None
+            inputs = self.inputs.held(own.diagnosis["origin"]["step"])
+            self.inputs.close_case()
         self._note_in_own_file(own.diagnosis)
-        if inputs and not election.is_victim(origin):
-            name = f"rank{origin['rank']}-step{origin['step']}-{uuid.uuid4().hex[:6]}.inputs.pt"
-            origin["saved_inputs"] = str(self._settings.folder / name)
-        report = own
-        with contextlib.suppress(TimeoutError):
-            report = disk.in_time(lambda: election.elect(own, self._settings))
-        if report is own:
-            _log.error("healthpill: %s", own.text + self._footer(origin, inputs))
+        report = self._publish(own, inputs, logging.ERROR)
         _leave_for_watch(report)
         self._unraised = report
         if callable(act := self._settings.on_failure):
@@ -138,6 +152,22 @@ class Judge:
                 act(report.diagnosis)
             except Exception:
                 _log.exception("healthpill: the on_failure function has failed")
+
+    def _publish(self, own: Report, inputs: Inputs | None, level: int) -> Report:
+        """Returns the report that the job goes by, and logs it if that is this rank's."""
+        origin = own.diagnosis["origin"]
+        own.diagnosis["run"] = self._name or None
+        is_saved = origin["step"] in self._saved_steps
+        if is_saved or len(self._saved_steps) >= _MOST_SAVED_STEPS or election.is_victim(origin):
+            inputs = None
+        # Each rank that is a cause saves, since the whole run's diagnosis may pick any of them.
+        saved = self._save(inputs, origin) if inputs else []
+        report = own
+        with contextlib.suppress(TimeoutError):
+            report = disk.in_time(lambda: election.elect(own, self._settings))
+        if report is own:
+            _log.log(level, "healthpill: %s", own.text + self._footer(origin, saved))
+        return report
 
     def _note_in_own_file(self, diagnosis: dict[str, Any]) -> None:
         origin = diagnosis["origin"]
@@ -151,10 +181,8 @@ class Judge:
             source and (source["file"], source["line"], source["text"] or ""),
         )
 
-    def _footer(self, origin: dict[str, Any], inputs: Inputs | None) -> str:
-        lines = []
-        if inputs and origin["saved_inputs"]:
-            lines.append(self._save(inputs, origin))
+    def _footer(self, origin: dict[str, Any], saved: list[str]) -> str:
+        lines = list(saved)
         if self._settings.ranks > 1:
             lines.append(f"This is what rank {origin['rank']} saw, on {socket.gethostname()}.")
             if election.is_victim(origin):
@@ -162,17 +190,49 @@ class Judge:
         flags = ["--logdir", str(self._settings.logdir)] if self._settings.logdir else []
         flags += ["--run", self._name] if self._settings.run else []
         lines.append(f"For the whole run: healthpill diagnose {shlex.join(flags)}".rstrip())
+        if origin["saved_unit"]:
+            lines.append(f"To run it again: healthpill replay {shlex.join(flags)}")
         return "\n" + "\n".join(map(printable, lines))
 
-    def _save(self, inputs: Inputs, origin: dict[str, Any]) -> str:
-        path = Path(origin["saved_inputs"])
+    def _save(self, inputs: Inputs, origin: dict[str, Any]) -> list[str]:
+        """Puts the paths into the origin, and returns lines for the report."""
+        stem = f"rank{origin['rank']}-step{origin['step']}-{uuid.uuid4().hex[:6]}"
+        self._saved_steps.add(origin["step"])
+        lines = []
+
+        def save_batch() -> None:
+            if inputs.has_batch():
+                origin["saved_inputs"] = path = self._write(inputs.save, f"{stem}.inputs.pt")
+                lines.append(f"The step's inputs are saved in {path}")
+
+        def save_unit() -> None:
+            if failure := inputs.failure(self._name, origin):
+                origin["saved_unit"] = self._write(failure.save, f"{stem}.unit.pt")
+                lines.extend(failure.unsaved)
+
+        for what, save in (("step's inputs", save_batch), ("op or block", save_unit)):
+            try:
+                disk.in_time(save)
+            except Exception as error:
+                lines.append(f"The {what} could not be saved: {error}")
+                if isinstance(error, TimeoutError):
+                    break
+        batch, unit = (
+            os.path.basename(origin[key] or "") for key in ("saved_inputs", "saved_unit")
+        )
+        self._recorder.note_saved_inputs(origin["step"], batch, unit, unit and sys.executable)
+        return lines
+
+    def _write(self, save: Callable[[BinaryIO], None], name: str) -> str:
+        path = self._settings.folder / name
         try:
-            disk.in_time(lambda: _write_privately(inputs, path))
-        except Exception as error:
-            origin["saved_inputs"] = None
-            return f"The step's inputs could not be saved: {error}"
-        self._recorder.note_saved_inputs(origin["step"], path.name)
-        return f"The step's inputs are saved in {path}"
+            with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
+                save(file)
+        except Exception:
+            with contextlib.suppress(OSError):
+                path.unlink()
+            raise
+        return str(path)
 
 
 def _leave_for_watch(report: Report) -> None:
@@ -181,16 +241,6 @@ def _leave_for_watch(report: Report) -> None:
         with contextlib.suppress(OSError):
             name = f"{time.monotonic_ns():020}.{report.diagnosis['verdict']}"
             Path(folder, name).write_bytes(report.text.encode())
-
-
-def _write_privately(inputs: Inputs, path: Path) -> None:
-    try:
-        with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
-            inputs.save(file)
-    except Exception:
-        with contextlib.suppress(OSError):
-            path.unlink()
-        raise
 
 
 def _summary(diagnosis: dict[str, Any]) -> str:

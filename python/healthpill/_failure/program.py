@@ -18,17 +18,20 @@ class Report(NamedTuple):
     text: str
 
 
-def diagnose(rank_file: bytes, only_settled: bool) -> Report | None:
+def diagnose(
+    rank_file: bytes, only_settled: bool = False, step: int | None = None
+) -> Report | None:
     """None if nothing has gone wrong. Raises if the program cannot tell."""
     # Python's exit would remove a TemporaryDirectory from under the judge's thread.
     folder = tempfile.mkdtemp(prefix="healthpill-")
     try:
         Path(folder, "excerpt.pills").write_bytes(rank_file)
-        flags = ["--only_settled"] if only_settled else []
-        diagnosis = json.loads(_diagnose(folder, "--format=json", *flags))
+        flags = flags_of(step=step)
+        settled = ["--only_settled"] if only_settled else []
+        diagnosis = json.loads(_diagnose(folder, "--format=json", *flags, *settled))
         if diagnosis["verdict"] not in ("nonfinite", "diverged"):
             return None
-        return Report(diagnosis, _diagnose(folder))
+        return Report(diagnosis, _diagnose(folder, *flags))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -8,13 +8,16 @@ import inspect
 import operator
 from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
+from torch._library.custom_ops import OPDEFS
+from torch._library.custom_ops import CustomOpDef as CustomOp
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.dlpack import to_dlpack
 
-__all__ = ["OptimizedModule", "skip_code", "to_dlpack"]
+__all__ = ["CustomOp", "OptimizedModule", "TorchDispatchMode", "skip_code", "to_dlpack"]
 
 if torch.__version__ < (2, 4):
     raise RuntimeError(f"healthpill needs PyTorch 2.4 or later, not {torch.__version__}")
@@ -51,6 +54,8 @@ def version_of(tensor: Any) -> int:
 
 is_grad_enabled = torch.is_grad_enabled
 is_tracing = torch._C._is_tracing
+is_autocasting = torch._C._is_any_autocast_enabled
+autocast_dtype = torch.get_autocast_dtype
 graph_task_id = torch._C._current_graph_task_id
 current_node = torch._C._current_autograd_node
 call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
@@ -107,6 +112,15 @@ HOOK_TABLES = (
     "_forward_pre_hooks_with_kwargs",
     "_load_state_dict_post_hooks",
 )
+CALL_HOOK_TABLES = (FORWARD_PRE_HOOKS, FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
+STATE_DICT_HOOK_TABLES = (
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+PARAMETERS = "_parameters"
+FSDP_STATE = "__composable_api"  # How the names of FSDP2's attributes begin.
 scale_of = operator.attrgetter("_scale")  # get_scale() would wait for the GPU.
 optimizers_of_scaler = operator.attrgetter("_per_optimizer_states")
 
@@ -166,3 +180,116 @@ def is_compiling_cuda_graphs() -> bool:
     backend = getattr(ddp, "backend_compile_fn", backend)
     settings = backend.get_compiler_config() if hasattr(backend, "get_compiler_config") else {}
     return bool(settings.get("triton.cudagraphs"))
+
+
+def uncompiled(function: Any) -> Any:
+    """What `torch.compile` made this function of, or None."""
+    original = getattr(function, "_torchdynamo_orig_callable", None)
+    return original if original and _backend_of(function) else None
+
+
+def compile_settings_of(compiled: Any) -> dict[str, Any]:
+    """The arguments that `torch.compile` was given for this module or function."""
+    backend = _backend_of(compiled)
+    if isinstance(backend, torch._TorchCompileInductorWrapper):
+        return {
+            "backend": "inductor",
+            "dynamic": backend.dynamic,
+            "options": backend.config or None,
+        }
+    is_named = backend.compiler_name in torch.compiler.list_backends(exclude_tags=())
+    chosen = backend.compiler_name if is_named else backend.compiler_fn
+    return {"backend": chosen, "dynamic": backend.dynamic, **backend.kwargs}
+
+
+def _backend_of(compiled: Any) -> Any:
+    """None for a function that Dynamo has only been told to leave alone."""
+    context = getattr(compiled, "dynamo_ctx", None)
+    while context is None and inspect.isfunction(compiled):
+        context = inspect.getclosurevars(compiled).nonlocals.get("self")
+        compiled = getattr(compiled, "__wrapped__", None)
+    link = getattr(context, "callback", None)
+    wrappers = torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper
+    while link and not isinstance(link, wrappers):
+        own = getattr(link, "__dict__", {})
+        link = own.get("_torchdynamo_orig_backend") or own.get("_torchdynamo_orig_callable")
+    return link
+
+
+def compiled_graphs() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def without_compiling() -> Any:
+    if torch.__version__ >= (2, 6):
+        return torch.compiler.set_stance("force_eager")
+    torch.compiler.reset()
+    return torch._dynamo.config.patch(disable=True)
+
+
+def tracing_compiled_code() -> Any:
+    """Lets FX trace through code that is compiled, while it runs eagerly."""
+    return torch._dynamo.config.patch(error_on_nested_fx_trace=False)
+
+
+# Ops.
+
+OPS = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+ATTENTION_BACKENDS = {
+    "FLASH_ATTENTION": torch._C._get_flash_sdp_enabled,
+    "EFFICIENT_ATTENTION": torch._C._get_mem_efficient_sdp_enabled,
+    "CUDNN_ATTENTION": torch._C._get_cudnn_sdp_enabled,
+    "MATH": torch._C._get_math_sdp_enabled,
+}
+# Under torch.backends. From 2.9 on, TF32 has new switches, and the old ones may raise.
+BACKEND_SETTINGS = (
+    *(
+        ("fp32_precision", "cuda.matmul.fp32_precision", "cudnn.conv.fp32_precision")
+        if hasattr(torch.backends, "fp32_precision")
+        else ("cuda.matmul.allow_tf32", "cudnn.allow_tf32")
+    ),
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "cudnn.enabled",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+)
+
+
+class OpDefinition(NamedTuple):
+    """What `torch.library.custom_op` was given."""
+
+    function: Any
+    schema: str
+    fake: Any
+    backward: Any
+    setup_context: Any
+
+
+def name_of_op(op: Any) -> str:
+    """As it follows "torch.ops."."""
+    return str(op._opoverload if isinstance(op, CustomOp) else op)
+
+
+def definition_of_op(name: str) -> OpDefinition | None:
+    if (op := OPDEFS.get("::".join(name.split(".")[:2]))) is None:
+        return None
+    return OpDefinition(
+        op._init_fn, op._schema, op._abstract_fn, op._backward_fn, op._setup_context_fn
+    )
+
+
+_defined_ops: list[Any] = []  # PyTorch holds them weakly.
+
+
+def define_op(name: str, definition: OpDefinition) -> None:
+    function, schema, fake, backward, setup_context = definition
+    qualified = "::".join(name.split(".")[:2])
+    arguments = torch._C.parse_schema(qualified + schema).arguments
+    written = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+    op = torch.library.custom_op(qualified, function, mutates_args=written, schema=schema)
+    if fake:
+        op.register_fake(fake)
+    if backward:
+        op.register_autograd(backward, setup_context=setup_context)
+    _defined_ops.append(op)

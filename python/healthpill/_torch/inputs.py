@@ -1,12 +1,14 @@
-"""A step's model inputs, which are kept until it is known whether the step went wrong."""
+"""A step's model inputs and suspect calls, kept until it is known whether it went wrong."""
 
 import collections
 from typing import Any, BinaryIO
 
 import torch
 
+from healthpill._replay.file import Failure
 from healthpill._torch import compat
 from healthpill._torch.compat import version_of
+from healthpill._torch.units import StepUnits
 
 _MOST_TENSORS = 1024
 _MOST_PINNED_BYTES = 64 << 10
@@ -15,15 +17,19 @@ _MOST_PINNED_BYTES = 64 << 10
 class StepInputs:
     """Refers to the tensors of the latest calls that fit, and copies them only in `hold`."""
 
-    def __init__(self, most_bytes: int) -> None:
+    def __init__(self, most_bytes: int, large_blocks: dict[str, int]) -> None:
+        self.units = StepUnits(most_bytes, large_blocks)
         self._most_bytes = most_bytes
         self._tensors: collections.deque[tuple[str, Any, int]] = collections.deque()
         self._bytes = 0
         self._copies: list[tuple[str, Any]] = []
         self._copied_bytes = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._tensors or self._copies)
+    def has_batch(self) -> bool:
+        return bool(self._copies)
+
+    def failure(self, run: str, origin: dict[str, Any]) -> Failure | None:
+        return self.units.failure(run, origin, self._most_bytes - self._copied_bytes)
 
     def add(self, name: str, tensor: Any) -> None:
         is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided

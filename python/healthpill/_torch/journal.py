@@ -7,7 +7,7 @@ from healthpill import _native
 from healthpill._native import Outcome, Pill, Place, Reading, Role, read_number
 from healthpill._recorder import Recorder
 from healthpill._records import Node
-from healthpill._torch import compat, compiled
+from healthpill._torch import compat, compiled, copies
 from healthpill._torch.inputs import StepInputs
 from healthpill._torch.mode import Mode
 from healthpill._torch.outline import UNTRACKED
@@ -41,6 +41,7 @@ class Journal:
         self.on_first_gradient: weakref.WeakMethod[Any] | None = None  # Of a backward pass.
         self.ops_by_name: dict[str, str] = {}  # Of the tensors that an evaluation may record.
         self.saw_inner_module = False
+        self.large_blocks: dict[str, int] = {}  # By name, the bytes of those too large to save.
         self._scale: Pill | None = None
 
     @property
@@ -78,6 +79,19 @@ class Journal:
         self.hooks.add_rows(found, role, scale, sentinel is not None)
         return [reading for _, reading in found]
 
+    def record_updated(
+        self, tensors: Named, role: Role, scale: Pill | None = None
+    ) -> list[Reading | str]:
+        """For what an update takes or gives, which noted ops may have written."""
+        if not self.mode.ops.has_written or not tensors:
+            return self.record_together(tensors, role, scale)
+        found = self.read_together(tensors)
+        by_name = dict(tensors)
+        are_own = role != Role.GRADIENT or self.recorder.is_alone
+        written = [by_name.get(name) for name, _ in found]
+        self.hooks.add_updated_rows(found, written, role, scale, are_own)
+        return [reading for _, reading in found]
+
     def can_record(self) -> bool:
         """A capture that we cannot join matters also in a step that is not watched, since its
         replays stand for those that are."""
@@ -89,9 +103,7 @@ class Journal:
     def keep_input(self, name: str, tensor: Any) -> None:
         recorder = self.recorder
         if recorder.save_bytes and not (compat.is_in_functorch() or self.hooks.is_capturing):
-            if not isinstance(inputs := recorder.inputs, StepInputs):
-                inputs = recorder.inputs = StepInputs(recorder.save_bytes)
-            inputs.add(name, tensor)
+            self._inputs().add(name, tensor)
 
     def mark_as_result(self, name: str) -> None:
         self.recorder.describe(Node(f"the result {name}", "Result", (name,)))
@@ -128,6 +140,11 @@ class Journal:
             self._scale = self.pill_of(compat.scale_of(scaler)) if scaler else self.scale_of_stack()
         return self._scale
 
+    @compiled.never_compiled
+    def on_failed_calls(self, offers: list[Any], gate: _native.Gate | None) -> None:
+        if self.recorder.save_bytes and self.recorder.judge.saves():
+            self._inputs().units.add(offers, gate)
+
     def on_evaluated(self, name: str, place: Place) -> None:
         if place == Place.MODEL_INPUT:
             self.recorder.describe(Node(name, INPUT))
@@ -144,3 +161,10 @@ class Journal:
 
     def on_error(self, error: str) -> None:
         self.recorder.warn_once("hook", f"cannot watch a gradient: {error}")
+
+    def _inputs(self) -> StepInputs:
+        recorder = self.recorder
+        if not isinstance(inputs := recorder.inputs, StepInputs):
+            copies.collect()
+            inputs = recorder.inputs = StepInputs(recorder.save_bytes, self.large_blocks)
+        return inputs

@@ -17,11 +17,13 @@ from torch.autograd.function import BackwardCFunction
 
 from healthpill import _native, _source
 from healthpill._native import Value
-from healthpill._torch import attention, compat, compiled, tensors, warning_lines
+from healthpill._replay import context
+from healthpill._torch import attention, compat, compiled, custom_calls, tensors, warning_lines
 from healthpill._torch.patches import SharedPatch, place_mode
 
 _SITES = _native.Sites(_source)
 _MOST_INSPECTED = 8
+_MOST_CUSTOM_NODES = 1 << 14
 _DERIVATIVE = "healthpill.derivative"
 
 # An op may run in the eager part of a compiled function, and native code then calls these.
@@ -44,6 +46,8 @@ class Inspected(NamedTuple):
 
 
 class Listener(Protocol):
+    save_bytes: int
+
     def is_watching(self) -> bool: ...
 
     def on_error(self, error: str) -> None: ...
@@ -93,6 +97,8 @@ class Mode(torch.overrides.TorchFunctionMode):
             tensors.TORCH, _SITES, tensors.read_or_explain, weakref.ref(self), scaling_code
         )
         self.inspected = collections.deque[Inspected](maxlen=_MOST_INSPECTED)
+        # Weakly. No op's operand leads to one whose function returns a copy of its input.
+        self.custom_nodes = collections.deque[weakref.ref[Any]](maxlen=_MOST_CUSTOM_NODES)
         # These count for all the listeners.
         self.steps_ended = 0
         self.backward_passes = 0
@@ -140,11 +146,18 @@ class Mode(torch.overrides.TorchFunctionMode):
         self.ops.clear()
         self.update()
 
+    def enter_optimizer(self, is_in_python: bool) -> None:
+        """It lasts until the next `update`. PyTorch's own optimizers are not noted."""
+        self.update(is_in_optimizer=not is_in_python)
+        self.ops.is_in_optimizer = is_in_python
+
     def update(self, is_in_optimizer: bool = False) -> None:
         """Leaves PyTorch's stack of modes while there is nothing to note, since each call costs a
         microsecond. Compiled code would be compiled again for that, so with any, it stays."""
         listeners, ops = list(self._listeners), self.ops
         ops.is_noting = not is_in_optimizer and any(each.is_watching() for each in listeners)
+        ops.is_in_optimizer = False
+        ops.save_bytes = max((each.save_bytes for each in listeners), default=0)
         has_users = bool(listeners) or self._find_model is not None
         stays = compiled.has_met_mode or not (self._has_ended_a_step or is_in_optimizer)
         is_wanted = ops.is_noting or (has_users and stays)
@@ -157,6 +170,9 @@ class Mode(torch.overrides.TorchFunctionMode):
 
     @compiled.never_compiled
     def run_backward(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        while self.custom_nodes:
+            with contextlib.suppress(RuntimeError):  # Its function raised, or got no gradient.
+                self.on_unseen_node(self.custom_nodes.pop()())
         if self.is_in_backward():  # As for a reentrant checkpoint.
             return func(*args, **kwargs)
         try:
@@ -239,6 +255,8 @@ class Mode(torch.overrides.TorchFunctionMode):
             if derivative := vars(node).pop(_DERIVATIVE, None):
                 node.register_hook(derivative)
 
+    context_of_call = staticmethod(compiled.never_compiled(context.now))
+
     @compiled.never_compiled
     def on_error(self, error: str) -> None:
         for listener in self._listeners:
@@ -302,7 +320,11 @@ def _init_node(node: Any) -> None:
     take a hook only later, when the line that applied it is no longer known."""
     with contextlib.suppress(Exception):  # As on a thread that has no mode.
         if not _is_pytorchs(owner := compat.custom_function_of(node)):
-            vars(node)[_DERIVATIVE] = _of_thread.mode.ops.watch_custom_function(owner.__name__)
+            ops = _of_thread.mode.ops
+            vars(node)[_DERIVATIVE] = hook = ops.watch_custom_function(owner.__name__)
+            _of_thread.mode.custom_nodes.append(weakref.ref(node))
+            if hook and ops.save_bytes:
+                custom_calls.at_next_forward(node, functools.partial(ops.keep_custom_call, hook))
 
 
 _CUSTOM_FUNCTIONS = SharedPatch((BackwardCFunction, "__init__", _init_node))

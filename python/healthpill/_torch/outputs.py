@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from healthpill import _native
 from healthpill._native import Place, Role
@@ -15,6 +16,7 @@ from healthpill._torch.journal import INPUT, Journal
 from healthpill._torch.names import Part, tensors_in
 from healthpill._torch.outline import Outline
 from healthpill._torch.patches import Patches
+from healthpill._torch.suspects import weights_of
 
 _is_compiling = torch.compiler.is_compiling
 _IN_EVALUATION = "!"  # Before the suffix of a tensor that compiled code computed without gradients.
@@ -59,6 +61,11 @@ class Outputs:
                     )
                 if part.is_entry or part.name in blocks or journal.recorder.wants(name):
                     self._hook_outputs(part, _Tap(self, name, op, part, part.name in blocks))
+                # A model with no blocks is one itself.
+                is_block = part.name in blocks or (part.is_entry and not blocks)
+                if is_block and journal.recorder.save_bytes and not part.is_collection:
+                    hook = part.module.register_forward_pre_hook(_before_block, with_kwargs=True)
+                    patches.hook(part.module, hook)
             elif part.parent is None or not isinstance(part.parent.module, type(part.module)):
                 journal.recorder.note_blind_spot(
                     f"TorchScript hides the tensors of {name!r}. To see them, run it eagerly"
@@ -75,7 +82,7 @@ class Outputs:
         for module, owner, key in found:
             call = vars(owner).get(key) if id(module) in ours else None
             if call is not None and call not in _covers:
-                self._patches.replace(owner, key, _cover(module, call))
+                self._patches.replace(owner, key, _cover(module, owner, call))
                 self.covered.add(id(module))
 
     def _hook_inputs(self, part: Part, name: str) -> None:
@@ -114,6 +121,8 @@ class _Tap:
         self.native = _native.Tap(
             journal.hooks, name, self._place, ends_block, is_outermost, weakref.ref(self)
         )
+        self.is_unit = self.is_entry or ends_block
+        self.is_sharded = part is not None and names.is_sharded(part.module)
         self.after = _after_model if self.is_entry else self.native.observe
 
     def __deepcopy__(self, memo: object) -> None:
@@ -141,6 +150,14 @@ class _Tap:
         self.outputs.calls.notice_call(has_gradient)
         self.outputs.calls.follow_changes()
 
+    def weight_bytes(self) -> int:
+        assert self._part is not None
+        weights = {each for _, _, each in weights_of(self._part.module) if not is_lazy(each)}
+        return sum(each.numel() * each.itemsize for each in weights)
+
+    def on_too_large(self, needed: int) -> None:
+        self.journal.large_blocks[self.name] = needed
+
     def on_error(self, error: str) -> None:
         self.journal.recorder.warn_once("hook", f"cannot watch {self.name!r}: {error}")
 
@@ -163,7 +180,7 @@ class _Tap:
         journal.hooks.add(name, role, journal.read(name, tensor), self._place, None, is_evaluation)
 
 
-# These two are Python only because Dynamo must be able to trace them.
+# These three are Python only because Dynamo must be able to trace them.
 
 
 @compiled.only_inlined
@@ -175,6 +192,12 @@ def _before(module: Any, args: Any, kwargs: Any) -> None:
         _tap_compiled(tap, inputs, with_gradients=False, is_edge=True)
     elif not module._healthpill.native.is_covered:
         _before_model(module, inputs)
+
+
+@compiled.only_inlined
+def _before_block(module: Any, args: Any, kwargs: Any) -> None:
+    if not _is_compiling() and (tap := getattr(module, "_healthpill", None)) is not None:
+        tap.native.begin(module, args, kwargs, tap.is_sharded)
 
 
 @compiled.only_inlined
@@ -222,8 +245,8 @@ def _after_model(module: Any, args: Any, output: Any) -> None:
 _covers: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
 
 
-def _cover(module: Any, call: Callable[..., Any]) -> Callable[..., Any]:
-    """Does what the module's hooks would do, around a compiled call of it."""
+def _cover(module: Any, owner: Any, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Does what the module's hooks would do, around a compiled call of it or of its wrapper."""
 
     def covered_call(*args: Any, **kwargs: Any) -> Any:
         if _is_compiling() or getattr(module, "_healthpill", None) is None:
@@ -231,6 +254,8 @@ def _cover(module: Any, call: Callable[..., Any]) -> Callable[..., Any]:
         if module._healthpill.is_entry:
             _before(module, args, kwargs)
         tap, output = module._healthpill.native, None
+        if module._healthpill.is_unit:
+            tap.begin(owner, args, kwargs, False)
         was_covered, tap.is_covered = tap.is_covered, True
         try:
             return (output := call(*args, **kwargs))

@@ -121,7 +121,10 @@ class Parameters:
         return found
 
     def record_state(self, stack: Stack, sentinel: Reading | None = None) -> None:
-        self._journal.record_together(self._state_of(stack), Role.OPTIMIZER, None, sentinel)
+        if sentinel is None:
+            self._journal.record_updated(self._state_of(stack), Role.OPTIMIZER)
+        else:
+            self._journal.record_together(self._state_of(stack), Role.OPTIMIZER, None, sentinel)
 
     def record_bad_state(self, stack: Stack) -> None:
         self.hook_trainable()
@@ -138,7 +141,7 @@ class Parameters:
             each for each in self._pieces[stack] if frozen_too or each[1].parameter.requires_grad
         )
         weights = [(name, piece.within(piece.master)) for name, piece in due]
-        self._journal.record_together(weights, Role.WEIGHT)
+        self._journal.record_updated(weights, Role.WEIGHT)
 
     def record_bad_weights(self) -> None:
         """A checkpoint is loaded into the model's own parameters, and not into whole copies."""

@@ -28,6 +28,7 @@ from healthpill._torch.stacks.plain import Plain, is_only_making_state
 from healthpill._torch.stacks.stack import Stack, parameters_of
 from healthpill._torch.structure import Structure
 from healthpill._torch.updates import UpdateRecords
+from healthpill._torch.vetting import Vetting
 
 # A model that was found late, or whose forward pass is in a CUDA graph, shows all by then.
 _STEPS_UNTIL_BLIND_SPOTS = 2
@@ -46,7 +47,10 @@ class Steps:
         self, recorder: Recorder, model: Any, given: list[Any], scaler: Any, with_ops: bool
     ) -> None:
         self.recorder = recorder
-        self.vets = recorder.judge.raises
+        self.vets = recorder.on_failure in ("raise", "skip")
+        self.save_bytes = recorder.save_bytes
+        self._vetting = Vetting(recorder)
+        self.skips = self._vetting.skips
         self.owner: object = None  # Lives as long as the hooks do, even if the user drops it.
         self._discovery = Discovery(model, given)
         self._optimizers = Optimizers(self, self._discovery)
@@ -286,21 +290,20 @@ class Steps:
     def before_update(self, stack: Stack, has_closure: bool) -> None:
         self._guarded_before_update(stack, has_closure)
 
-    def vet_gradients(self, stack: Stack) -> None:
-        """Waits for the GPU."""
+    def vet_gradients(self, stack: Stack) -> bool:
+        """Waits for the GPU, and for the other ranks."""
         recorder, step = self.recorder, self.recorder.step
-        if recorder.is_disowned or self._hooks.is_capturing:
-            return
-        self.guarded(self._halt_if_bad)(stack)
+        if recorder.is_disowned or self._hooks.is_capturing or stack not in self._under_way:
+            return True
+        self.guarded(self._vet)(stack)
         if recorder.step != step:
-            recorder.await_alarms()
-            recorder.judge.raise_if_failed(f"The gradients of step {step} are not finite.")
-            return
+            self._vetting.halt(step)
         try:
             self._raise_if_failed()
         except TrainingFailure:  # An earlier step's. The loop may go on, with other gradients.
             self._under_way.pop(stack, None)
             raise
+        return not self._under_way[stack].was_skipped
 
     def after_update(self, stack: Stack, was_skipped: bool = False) -> None:
         self._guarded_after_update(stack, was_skipped)
@@ -315,6 +318,7 @@ class Steps:
             self._raise_if_failed()
 
     def _raise_if_failed(self) -> None:
+        self._vetting.raise_if_stuck()
         if self.recorder.judge.raises:
             self.recorder.judge.raise_if_failed()
 
@@ -373,17 +377,24 @@ class Steps:
         if self._by_hand is not None and self._by_hand.take_update():
             self._end_step(Outcome.APPLIED, keeps_ops)
 
-    def _halt_if_bad(self, stack: Stack) -> None:
+    def _vet(self, stack: Stack) -> None:
         is_scaled = stack.loss_scale() is not None or (
             self._scaler and not isinstance(stack, Plain)
         )
         if is_scaled or stack.overflow() is not None:  # It will skip the update itself.
             return
-        update = self._under_way.get(stack, Update())
-        if not self._records.are_gradients_finite(stack, update):
-            self.recorder.watching = True
+        update = self._under_way[stack]
+        are_finite_here = self._records.are_gradients_finite(stack, update)
+        if self.skips and not self._updates:  # Optimizers that share a backward pass skip together.
+            others = (
+                each for each in self._stacks if each is not stack and isinstance(each, Plain)
+            )
+            are_finite_here &= all(self._records.are_gradients_finite(e, Update()) for e in others)
+        if self._vetting.is_bad(are_finite_here):
+            update.was_skipped = self.recorder.watching = True
             self._record_gradients(stack, update)
-            self._end_step(Outcome.HALTED)
+            if not self.skips:
+                self._end_step(Outcome.HALTED)
 
     def _before_update(self, stack: Stack, has_closure: bool) -> None:
         if (
@@ -405,9 +416,9 @@ class Steps:
             self._end_step()
         update = self._under_way.setdefault(stack, Update())
         if not has_closure:  # With a closure, the gradients do not exist yet.
-            if not compat.is_in_backward():
-                self._mode.update(is_in_optimizer=True)
             self._record_gradients(stack, update)
+            if not compat.is_in_backward():
+                self._mode.enter_optimizer(stack.is_in_python())
 
     def _after_update(self, stack: Stack, was_skipped: bool) -> None:
         # A subclass's `step` and its base's may both fire the hooks.
@@ -465,6 +476,7 @@ class Steps:
         finally:
             overflow = updates[-1].overflow if updates and not is_halted else None
             self._journal.end_step(outcome, overflow)
+            self._vetting.end_step()
             self._under_way.clear()
             self._updates.clear()
             self._untold = UntoldUpdates()
@@ -478,6 +490,8 @@ class Steps:
             self._structure.begin_step()
 
     def _outcome(self) -> Outcome:
+        if self._vetting.has_dropped:
+            return Outcome.DROPPED
         is_applied = any(not each.was_skipped for each in self._updates.values())
         if is_applied or self._hooks.is_inference:
             return Outcome.APPLIED

@@ -25,7 +25,7 @@ class UpdateRecords:
         structure.record_buffers()
         self._probes.record_learning_rate(stack, journal.stacks.index(stack))
         gradients = structure.parameters.gradients_of(stack)
-        update.gradients = journal.record_together(gradients, Role.GRADIENT, scale)
+        update.gradients = journal.record_updated(gradients, Role.GRADIENT, scale)
 
     def add_result(self, stack: Stack, update: Update) -> None:
         parameters, alarms = self._structure.parameters, self._journal.recorder.count_alarms()

@@ -50,13 +50,13 @@ def watch(
             that is found gives its own count.
         scaler: If there is one, its `update` ends a step, and steps that it skips are marked.
         on_failure: "report" logs the diagnosis. "raise" also raises TrainingFailure, before a bad
-            update is applied. A function also gets the diagnosis. By default
-            $HEALTHPILL_ON_FAILURE, or else "report".
+            update is applied. "skip" leaves that update out, and goes on. A function also gets the
+            diagnosis. By default $HEALTHPILL_ON_FAILURE, or else "report".
         ops: Whether ops are noted, so that a failure has its op, line and reason.
         detail: With "auto", most steps read only what leaves each block of the model, and the rest
             only if that is news; and a file keeps most steps as summaries. "full" reads and keeps
             every tensor in every step, in compiled code too.
-        save_bytes: How much of a failing step's inputs is saved in the logdir; with 0, nothing. By
+        save_bytes: How much of a failure's tensors is saved in the logdir; with 0, nothing. By
             default $HEALTHPILL_SAVE_BYTES, or else 64 MiB.
 
     The other arguments are as for `healthpill.Client`.

@@ -58,6 +58,7 @@ Json OriginJson(const Origin& origin) {
   json["op_output"] = origin.op_output ? row(*origin.op_output) : Json();
   json["model_inputs"] = List(origin.model_inputs, row);
   json["saved_inputs"] = TextOrNull(origin.saved_inputs);
+  json["saved_unit"] = TextOrNull(origin.saved_unit);
   json["inputs"] = List(origin.inputs, [&](const Input& input) {
     return input.record ? row(*input.record) : Json{{"tensor", input.tensor}};
   });

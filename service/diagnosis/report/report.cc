@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <ranges>
 
 #include "service/diagnosis/report/diverged.h"
@@ -272,9 +273,13 @@ Lines ExpectedLines(const Diagnosis& diagnosis) {
   }
   if (const std::vector<int64_t>& skipped = diagnosis.skipped_steps; !skipped.empty()) {
     lines.push_back(
-        {fmt::format("{} skipped for bad gradients, as by a loss scaler: {}",
-                     Counted(std::ssize(skipped), "step"),
+        {fmt::format("{} skipped for bad gradients{}: {}", Counted(std::ssize(skipped), "step"),
+                     diagnosis.has_dropped_steps ? "" : ", as by a loss scaler",
                      Abridged(skipped, 6, [](int64_t step) { return std::to_string(step); }))});
+    if (diagnosis.has_dropped_steps && !diagnosis.origin) {
+      lines.push_back(
+          {fmt::format("to see why, add --step {} to `healthpill diagnose`", skipped[0])});
+    }
   }
   return lines;
 }
@@ -312,6 +317,14 @@ Lines NoteLines(const Diagnosis& diagnosis) {
         {Counted(diagnosis.rejects, "message") + " got no record; `healthpill runs` says why"});
   }
   return lines;
+}
+
+Lines ReplayLines(const Diagnosis& diagnosis) {
+  if (!diagnosis.origin || diagnosis.origin->saved_unit.empty()) return {};
+  const std::filesystem::path folder =
+      std::filesystem::path(diagnosis.origin->saved_unit).parent_path();
+  return {{fmt::format("healthpill replay --logdir {}",
+                       ShellWord(folder.empty() ? "." : folder.string()))}};
 }
 
 void AddToldFailure(const Origin& origin, Report& report) {
@@ -409,6 +422,7 @@ Report MakeReport(const Diagnosis& diagnosis) {
   report.Add("warnings", "Warnings", std::move(warnings));
   report.Add("expected", "Expected", ExpectedLines(diagnosis));
   report.Add("notes", "Notes", NoteLines(diagnosis));
+  report.Add("replay", "Replay", ReplayLines(diagnosis));
   return report;
 }
 

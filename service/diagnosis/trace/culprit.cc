@@ -150,7 +150,10 @@ bool CameByCollective(const Suspect& suspect) {
 bool IsVictim(const Suspect& suspect) {
   const Record& record = *suspect.record;
   const Record* own = suspect.snapshot().Nearest(record.tensor, Role::kLocalGradient, record.order);
-  return record.role == Role::kGradient && own != nullptr && !HasNonFinite(own->summary);
+  const Cause* cause = suspect.snapshot().CauseOf(record);
+  const bool was_clipped = cause != nullptr && !cause->tensor.empty() && cause->blames_an_op();
+  return record.role == Role::kGradient && own != nullptr && !HasNonFinite(own->summary) &&
+         !was_clipped;
 }
 
 bool IsIndependent(const Suspect& suspect, const Suspect& culprit) {

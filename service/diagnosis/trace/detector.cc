@@ -44,6 +44,15 @@ const Record* FirstBadLoss(const Snapshot& now) {
   return found != now.newly_bad().end() ? *found : nullptr;
 }
 
+// Of a step whose update was left out. Nothing if this rank's own values were finite.
+std::optional<Failure> FailureOfDrop(Snapshot now) {
+  const Record* loss = FirstBadLoss(now);
+  const Record* harmed = loss != nullptr ? loss : FirstBadGradient(now);
+  if (harmed == nullptr) return std::nullopt;
+  Records origins = Tracer(now).OriginsOf({harmed});
+  return Failure{std::move(now), std::move(origins), *harmed};
+}
+
 // The first tensor of the next step that shows the harm of damage that left `now` unseen.
 const Record* HarmInNextStep(const Snapshot& now, const Record& origin, const Snapshot& next) {
   // A gradient can do harm only through state, so where that is watched, nothing else counts.
@@ -112,6 +121,17 @@ absl::StatusOr<std::optional<Failure>> Detector::JudgeStep(int64_t number) {
   if (!has_new_kinds) return std::nullopt;
   HP_ASSIGN_OR_RETURN(Snapshot now, Load(index));
   return Judge(now, index);
+}
+
+absl::StatusOr<std::optional<Failure>> Detector::ExplainStep(int64_t number) {
+  HP_ASSIGN_OR_RETURN(std::optional<Failure> failure, JudgeStep(number));
+  HP_ASSIGN_OR_RETURN(const bool was_dropped, WasDropped(number));
+  const size_t index = IndexOf(number);
+  if (failure || !was_dropped || index == steps_.size() || steps_[index].number != number) {
+    return failure;
+  }
+  HP_ASSIGN_OR_RETURN(Snapshot now, Load(index));
+  return FailureOfDrop(std::move(now));
 }
 
 size_t Detector::IndexOf(int64_t number) const {
@@ -237,6 +257,14 @@ absl::Status Detector::NoteSkipped(Snapshot now, size_t index) {
   }
   streak->second.last = index;
   skipped_steps_.push_back(steps_[index].number);
+  HP_ASSIGN_OR_RETURN(const bool was_dropped, WasDropped(steps_[index].number));
+  if (was_dropped) {
+    if (++streak->second.length < kDropsUntilFailure) return absl::OkStatus();
+    const int64_t first = streak->second.first.step().number;
+    std::erase_if(skipped_steps_, [&](int64_t step) { return step >= first; });
+    failure_ = FailureOfDrop(std::move(streak->second.first));
+    return absl::OkStatus();
+  }
   std::vector<int64_t>& bad_losses = streak->second.bad_losses;
   bad_losses.push_back(steps_[index].number);
   if (!has_bad_loss) bad_losses.clear();
@@ -321,8 +349,14 @@ absl::StatusOr<std::span<const Fact>> Detector::LoadFacts() {
   if (!facts_) {
     HP_ASSIGN_OR_RETURN(auto facts, reader_.Facts({&attempt_, 1}));
     facts_ = std::move(facts[0]);
+    dropped_steps_ = TrainerFacts::From(*facts_).dropped_steps;
   }
   return *facts_;
+}
+
+absl::StatusOr<bool> Detector::WasDropped(int64_t number) {
+  HP_RETURN_IF_ERROR(LoadFacts().status());
+  return dropped_steps_.contains(number);
 }
 
 // Weights are seen either before their update or after it, so both neighbouring steps are compared.

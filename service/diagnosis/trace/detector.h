@@ -42,6 +42,8 @@ class Detector {
 
   // Judges one step by itself, against the baseline from before the first failure.
   absl::StatusOr<std::optional<Failure>> JudgeStep(int64_t number);
+  // The same, but an update that the trainer dropped counts as a failure.
+  absl::StatusOr<std::optional<Failure>> ExplainStep(int64_t number);
 
   // A step that Advance has listed, with its records.
   absl::StatusOr<Snapshot> Load(size_t index);
@@ -57,6 +59,9 @@ class Detector {
 
   // Steps whose bad gradients were not applied.
   const std::vector<int64_t>& skipped_steps() const { return skipped_steps_; }
+
+  // Whether on_failure="skip" left out any of those.
+  bool has_dropped_steps() const { return !dropped_steps_.empty(); }
 
   // Tensors whose non-finite values were absorbed, each as it was first seen.
   const std::vector<Record>& expected() const { return expected_; }
@@ -81,6 +86,7 @@ class Detector {
   absl::StatusOr<std::optional<Failure>> Judge(Snapshot& now, size_t index);
   absl::StatusOr<bool> EndedTraining(const Snapshot& now, size_t index, const Records& loose_ends);
   absl::StatusOr<std::span<const Fact>> LoadFacts();
+  absl::StatusOr<bool> WasDropped(int64_t number);
   absl::StatusOr<bool> WasSkipped(const Snapshot& now, size_t index);
   absl::StatusOr<std::shared_ptr<const Dataflow>> FlowOf(const Step& step);
 
@@ -96,6 +102,7 @@ class Detector {
 
   std::vector<store::StoredStep> steps_;
   std::optional<std::vector<Fact>> facts_;  // Loaded when first needed after those steps.
+  std::set<int64_t> dropped_steps_;         // From those facts.
   size_t visited_ = 0;
   Baseline baseline_;
   std::set<int64_t> harmless_patterns_;

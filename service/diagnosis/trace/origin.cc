@@ -190,6 +190,19 @@ std::optional<Reason> BlameUpdate(const Snapshot& now, const Origin& origin) {
   return reason;
 }
 
+// With several ranks, the averaging lies between the two as well.
+void BlameClipping(Origin& origin) {
+  const bool was_finite = std::ranges::any_of(origin.inputs, [](const Input& input) {
+    return input.record && input.record->role == Role::kLocalGradient &&
+           !HasNonFinite(input.record->summary);
+  });
+  if (origin.record.role != Role::kGradient || !was_finite) return;
+  origin.why =
+      "the backward pass left it finite, so what changed it before the update is to blame, such as "
+      "clipping";
+  origin.source.reset();
+}
+
 // An activation's gradient comes out of the backward pass of all the ops that lie between it and
 // the next watched tensors. If there are several, to name one would be a guess.
 absl::Status PlaceBetweenTensors(store::Reader& reader, const Snapshot& now, Origin& origin) {
@@ -201,8 +214,8 @@ absl::Status PlaceBetweenTensors(store::Reader& reader, const Snapshot& now, Ori
       IsFromCompiledCode(now, record)) {
     return absl::OkStatus();
   }
-  const auto computes = [](const std::string& op) { return op != "Cast" && op != "a constant"; };
-  if (consumers.size() == 1 && std::ranges::count_if(consumers[0]->through, computes) <= 1) {
+  if (consumers.size() == 1 &&
+      std::ranges::count_if(consumers[0]->through, HasOwnDerivative) <= 1) {
     return absl::OkStatus();
   }
   origin.op.clear();
@@ -246,11 +259,21 @@ void ApplyCause(const Snapshot& now, Cause cause, Origin& origin) {
   }
 
   origin.op = pass + cause.op;
-  origin.why = (is_input ? "bad input data: " : "") + reason.why;
+  const bool is_loaded = (TraitsOfOp(cause.op) & op::kLoadsState) != 0;
+  const char* setting = "";
+  if (is_input) {
+    setting = "bad input data";
+  } else if (IsState(origin.record.role) && !is_loaded) {
+    setting = "an optimizer update from finite gradients";
+  } else if (origin.record.role == Role::kGradient && !cause.tensor.empty()) {
+    setting = "clipping, or another change after the backward pass";
+  }
+  origin.why =
+      fmt::format("{}{}{}", setting, *setting != 0 && !reason.why.empty() ? ": " : "", reason.why);
   origin.remedy = reason.remedy;
   if (!cause.frames.empty()) origin.source = cause.frames.front();
   if (cause.frames.size() > 1) origin.caller = cause.frames.back();
-  if (!IsState(origin.record.role)) origin.op_output = std::move(cause.output);
+  if (!is_loaded) origin.op_output = std::move(cause.output);
   origin.inputs = std::move(cause.inputs);
 
   // No record shows a buffer that was never written, and yet that is where the damage began.
@@ -327,8 +350,11 @@ absl::StatusOr<Origin> Explain(store::Reader& reader, const store::StoredAttempt
   }
   origin.model_inputs = ModelInputsOf(now, record);
   HP_ASSIGN_OR_RETURN(const auto facts, reader.Facts({&attempt, 1}));
-  origin.saved_inputs = TrainerFacts::From(facts[0]).saved_inputs[record.step];
+  TrainerFacts trainer = TrainerFacts::From(facts[0]);
+  origin.saved_inputs = trainer.saved_inputs[record.step];
+  origin.saved_unit = trainer.saved_units[record.step];
   origin.is_in_first_step = now.is_first();
+  if (trainer.job_ranks <= 1) BlameClipping(origin);
   if (cause != nullptr) ApplyCause(now, *cause, origin);
   return origin;
 }

@@ -51,6 +51,7 @@ struct Origin {
 
   std::vector<Record> model_inputs;  // Of the pass that failed.
   std::string saved_inputs;          // The path of a file that has their values.
+  std::string saved_unit;  // And of one with the op or the block, for `healthpill replay`.
   bool is_in_first_step = false;
   bool is_from_another_rank = false;
   bool is_told = false;  // By the trainer, whose pills are lost. Then the record has none.

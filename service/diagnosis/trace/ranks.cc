@@ -19,7 +19,7 @@ absl::Status Examine(store::Reader& reader, const store::StoredAttempt& attempt,
   HP_RETURN_IF_ERROR(rank.detector.Advance(Detector::Extent::kAllSteps));
   const std::optional<Failure>& first = rank.detector.failure();
   if (step && !(first && first->snapshot.step().number == step)) {
-    HP_ASSIGN_OR_RETURN(rank.judged, rank.detector.JudgeStep(*step));
+    HP_ASSIGN_OR_RETURN(rank.judged, rank.detector.ExplainStep(*step));
     if (rank.judged) rank.failure = &*rank.judged;
   } else if (first) {
     rank.failure = &*first;

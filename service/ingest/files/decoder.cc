@@ -45,7 +45,9 @@ uint64_t Decoder::Decode(ByteRange range, const Visitor& visit) {
         (!batch.has_trainer() || batch.trainer().id() == file_.trainer->id())) {
       if (batch.has_saved_inputs()) {
         v1::SavedInputs& saved = *batch.mutable_saved_inputs();
-        saved.set_path(file_.path.parent_path() / saved.path());
+        for (std::string* path : {saved.mutable_path(), saved.mutable_unit_path()}) {
+          if (!path->empty()) *path = file_.path.parent_path() / *path;
+        }
       }
       visit(batch, offset, *piece);
       if (offset == range.begin)

@@ -26,7 +26,9 @@ Step ToStep(const v1::Step& sent) {
             .filtered = sent.is_light() || sent.has_summary(),
             .is_summary = sent.has_summary()};
   if (sent.outcome() == v1::OUTCOME_APPLIED) step.skipped = false;
-  if (sent.outcome() == v1::OUTCOME_SKIPPED) step.skipped = true;
+  if (sent.outcome() == v1::OUTCOME_SKIPPED || sent.outcome() == v1::OUTCOME_DROPPED) {
+    step.skipped = true;
+  }
   return step;
 }
 
@@ -76,10 +78,14 @@ void Translator::WriteFacts(const v1::Batch& batch) const {
   for (const v1::Step& step : batch.steps()) {
     if (step.outcome() == v1::OUTCOME_HALTED) write(Fact::kHalted, {.step = step.number()});
     if (step.outcome() == v1::OUTCOME_LEFT_OVER) write(Fact::kLeftOver, {.step = step.number()});
+    if (step.outcome() == v1::OUTCOME_DROPPED) write(Fact::kDropped, {.step = step.number()});
   }
-  if (const v1::SavedInputs& saved = batch.saved_inputs(); !saved.path().empty()) {
-    write(Fact::kSavedInputs,
-          {.step = saved.step(), .value = saved.path().substr(0, kMaxNameBytes)});
+  const v1::SavedInputs& saved = batch.saved_inputs();
+  for (const auto& [kind, path] : {std::pair(Fact::kSavedInputs, &saved.path()),
+                                   std::pair(Fact::kSavedUnit, &saved.unit_path()),
+                                   std::pair(Fact::kPython, &saved.python())}) {
+    if (!path->empty())
+      write(kind, {.step = saved.step(), .value = path->substr(0, kMaxNameBytes)});
   }
 }
 

@@ -67,11 +67,15 @@ struct Blame::Case {
     const std::optional<Pill> pill = result.reading ? result.reading->Await() : std::nullopt;
     if (!pill) {
       verdict.operand.reading.reset();
+      if (result.source == Result::Source::kRecordedBefore) verdict.state = State::kFinite;
       return verdict;
     }
     verdict.kinds = KindsIn(*pill);
     const bool is_mask = verdict.kinds == kNegInf || result.kind == Input::Kind::kConstant;
     verdict.state = verdict.kinds == 0 ? State::kFinite : (is_mask ? State::kMask : State::kBad);
+    if (verdict.kinds != 0 && result.source != Result::Source::kUnknown) {
+      verdict.state = State::kRecorded;
+    }
     return verdict;
   }
 

@@ -17,9 +17,17 @@ namespace healthpill::recorder {
 
 // A value, with what was read of it.
 struct Result : Computation {
+  // What is known of a value that no op in the graph computed.
+  enum class Source : uint8_t {
+    kUnknown,
+    kRecorded,        // If it is bad, a record tells of that, and no op that takes it is to blame.
+    kRecordedBefore,  // Also if it could not be read: it was bad only if an earlier record is.
+  };
+
   // Indices of earlier results. Nothing if they were never seen, or belong to an earlier graph.
   std::optional<absl::InlinedVector<uint32_t, 4>> operands;
   std::shared_ptr<const Reading> reading;  // Null if it was overwritten or freed.
+  Source source = Source::kUnknown;
 
   static Result OfNumber(double number);
 

@@ -15,15 +15,20 @@ class BlockReader {
   BlockReader(Tape& tape, std::vector<Sighting> sightings, BlockOptions options)
       : tape_(tape), sightings_(std::move(sightings)), options_(options) {}
 
-  std::vector<Note> Read() && {
+  BlockReport Read() && {
     if (options_.ends_block) SuspectSideOutputs();
     suspects_ = tape_.TakeSuspects(options_.ends_block);
     ReadSentinels();
     std::vector<ValuePtr> taken = tape_.Take(Roots(), options_.ends_block);
     if (!gate_.is_closed()) ReadBehindGate(taken);
-    std::vector<Note> notes = WriteNotes();
+    BlockReport report{WriteNotes()};
+    if (gate_.may_have_turned_bad()) ListFailedCalls(taken, report);
+    for (const Suspect& each : suspects_) {
+      if (each.call) report.judged.push_back(each.call);
+    }
+    report.gate = std::move(gate_);
     tape_.Release(taken);
-    return notes;
+    return report;
   }
 
  private:
@@ -128,12 +133,37 @@ class BlockReader {
     }
   }
 
+  void ListFailedCalls(std::span<const ValuePtr> taken, BlockReport& report) const {
+    const OpGraph& graph = evidence_->graph;
+    const auto add = [&](const auto& call, uint32_t result, std::span<const uint32_t> operands,
+                         auto& calls) {
+      if (graph[result].reading == nullptr || std::ranges::count(calls, call) > 0) return;
+      const Pill* pill = graph[result].reading->known();
+      Kinds made = pill != nullptr ? KindsIn(*pill) : 0;
+      for (const uint32_t operand : operands) {
+        const ReadingPtr& reading = graph[operand].reading;
+        if (reading && reading->known()) made &= ~KindsIn(*reading->known());
+      }
+      if (made != 0 || (pill == nullptr && !call->is_saved_with_block)) calls.push_back(call);
+    };
+    for (const ValuePtr& value : taken) {
+      const auto& operands = graph[value->index].operands;
+      if (value->call && operands) add(value->call, value->index, *operands, report.calls);
+    }
+    for (size_t i = 0; i < suspects_.size(); ++i) {
+      const std::span<const uint32_t> indices = suspects_indices_[i];
+      if (suspects_[i].call)
+        add(suspects_[i].call, indices[0], indices.subspan(1), report.derivatives);
+    }
+  }
+
   // Sets each value's index.
-  static OpGraph ToGraph(std::span<const ValuePtr> values) {
+  OpGraph ToGraph(std::span<const ValuePtr> values) const {
     OpGraph graph;
     graph.reserve(values.size());
     for (const ValuePtr& value : values) {
       Result result{*value, std::nullopt, value->reading};
+      if (value->function == nullptr) result.source = options_.outside;
       if (value->operands) {
         result.operands.emplace();
         for (const auto& [operand, number] : *value->operands) {
@@ -200,7 +230,8 @@ class BlockReader {
                                             bool is_gated) {
     const Sighting& sighting = sightings_[index];
     Watched& watched = *sighting.watched;
-    const bool has_ops = evidence_ && sighting.value && !IsGradient(watched.role);
+    const bool has_ops = evidence_ && sighting.value &&
+                         (!IsGradient(watched.role) || sighting.value->function != nullptr);
     const Pill* known = reading->known();
     // What lies behind a gate may have been read last in an earlier failure.
     const Kinds usual = watched.history.usual() & (is_gated ? kNegInf : ~0);
@@ -267,7 +298,7 @@ class BlockReader {
 Watched::Watched(TensorName name, Role role)
     : name(std::move(name)), role(role), is_loss(LossKindOf(*this->name) != LossKind::kNone) {}
 
-std::vector<Note> ReadBlock(Tape& tape, std::vector<Sighting> sightings, BlockOptions options) {
+BlockReport ReadBlock(Tape& tape, std::vector<Sighting> sightings, BlockOptions options) {
   return BlockReader(tape, std::move(sightings), options).Read();
 }
 

@@ -59,9 +59,20 @@ struct Note {
 struct BlockOptions {
   bool ends_block = true;      // Otherwise only what led to the sightings is taken off the tape.
   bool opens_on_leaps = true;  // And not only on a new kind of non-finite value.
+  Result::Source outside = Result::Source::kUnknown;  // Of the values that no op of it computed.
 };
 
-// Gives what there is to tell, in the order of execution. It waits for no GPU.
-std::vector<Note> ReadBlock(Tape& tape, std::vector<Sighting> sightings, BlockOptions options);
+struct BlockReport {
+  std::vector<Note> notes;  // In the order of execution.
+  Gate gate;
+  // The ops that made a kind of non-finite value; or while a GPU has yet to tell, all that may
+  // have.
+  std::vector<std::shared_ptr<HeldCall>> calls;
+  std::vector<std::shared_ptr<HeldCall>> derivatives;
+  std::vector<std::shared_ptr<HeldCall>> judged;  // Every derivative's call.
+};
+
+// It waits for no GPU.
+BlockReport ReadBlock(Tape& tape, std::vector<Sighting> sightings, BlockOptions options);
 
 }  // namespace healthpill::recorder

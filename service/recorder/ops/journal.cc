@@ -38,7 +38,7 @@ void Journal::Add(Sighting sighting) {
   if (sightings_.size() >= kMostSightingsInABlock) ReadSentinels();
 }
 
-void Journal::EndBlock() { Flush(/*ends_block=*/true); }
+void Journal::EndBlock(Result::Source outside) { Flush(/*ends_block=*/true, outside); }
 
 void Journal::ReadSentinels() {
   // The block has to end early, and the latest tensor vouches for those before it.
@@ -49,14 +49,22 @@ void Journal::ReadSentinels() {
   Flush(ends_block);
 }
 
-void Journal::Flush(bool ends_block) {
+void Journal::Flush(bool ends_block, Result::Source outside) {
   // A graph would keep the magnitudes of its first steps for ever.
   const BlockOptions options{.ends_block = ends_block,
-                             .opens_on_leaps = is_light() && !is_capturing()};
+                             .opens_on_leaps = is_light() && !is_capturing(),
+                             .outside = outside};
   std::vector<Sighting> sightings;
   sightings.reserve(sightings_.size());
   sightings.swap(sightings_);
-  for (Note& note : ReadBlock(*tape_, std::move(sightings), options)) Route(std::move(note));
+  BlockReport report = ReadBlock(*tape_, std::move(sightings), options);
+  if (!is_capturing()) {
+    gate_.Merge(report.gate);
+    // Before the rows, which may raise the alarm.
+    if (!report.calls.empty() || !report.derivatives.empty()) callbacks_.on_failed_calls(report);
+  }
+  for (const std::shared_ptr<HeldCall>& call : report.judged) call->Release();
+  for (Note& note : report.notes) Route(std::move(note));
 }
 
 void Journal::Add(Row row) {

@@ -42,6 +42,8 @@ class Journal {
     // Gets a name, with its prefix, when an evaluation first records it.
     std::function<void(const std::string& name, Watched::Place place)> on_evaluated;
     std::function<void(const std::string& name, const std::string& reason)> on_unreadable;
+    // Gets a report that lists calls.
+    std::function<void(const BlockReport& report)> on_failed_calls;
   };
 
   Journal(std::shared_ptr<Recorder> recorder, std::shared_ptr<Tape> tape,
@@ -61,7 +63,7 @@ class Journal {
 
   // The tensor is only held. The next call of either function below reads it, if need be.
   void Add(Sighting sighting);
-  void EndBlock();
+  void EndBlock(Result::Source outside = Result::Source::kUnknown);
   // For a sentinel that ends no block, as a model's input or a logged value does.
   void ReadSentinels();
 
@@ -76,12 +78,15 @@ class Journal {
   // Whether a row has newly turned bad since the last call.
   bool TakeAlarm() { return std::exchange(has_turned_bad_, false); }
 
+  // The sentinels of all blocks since the last call.
+  Gate TakeGate() { return std::exchange(gate_, {}); }
+
   void BeginCapture();
   Script EndCapture();
   void Play(const Script& script, Replay& replay);
 
  private:
-  void Flush(bool ends_block);
+  void Flush(bool ends_block, Result::Source outside = Result::Source::kUnknown);
   void Route(Note note);
   void WriteEvaluation(Note note);
   void Write(Note note);
@@ -96,6 +101,7 @@ class Journal {
   std::vector<Sighting> sightings_;  // Of the block under way.
   std::deque<Note> undecided_;
   std::optional<Script> script_;
+  Gate gate_;
   bool has_turned_bad_ = false;
 };
 

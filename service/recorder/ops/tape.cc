@@ -45,6 +45,7 @@ bool ShowsAllOf(const Value& view, const Value& whole) {
 void Tape::EnterModel(bool is_training) {
   is_training_ = is_training;
   is_in_model_ = true;
+  is_in_update = false;
   model_start_ = numbers_;
   ungated_bytes_ = 0;
 }
@@ -61,7 +62,7 @@ ValuePtr Tape::Add(Computation computation, std::optional<Arguments> operands,
   ForEachOperand(*value, [](const ValuePtr& operand) { ++operand->users; });
   Hold(value, std::move(tensor));
   has_gradients_ |= value->has_gradient;
-  const bool is_models = is_in_model_ || has_gradients_;
+  const bool is_models = is_in_model_ || (has_gradients_ && !is_in_update);
   const size_t most_values = is_models ? limits.values_in_model : limits.values_outside;
   if (entries_.size() > most_values) DropOldest(entries_.size() - most_values / 2);
   const uint64_t most_bytes = is_models ? limits.bytes_in_model : limits.bytes_outside;
@@ -94,9 +95,14 @@ void Tape::LetGo(Value& value) {
   if (const std::unique_ptr<HeldTensor> tensor = std::move(value.tensor)) Uncount(*tensor);
 }
 
+bool Tape::IsWithinBudget(const Value& value) const {
+  const uint64_t budget = is_in_update ? 0 : limits.ungated_bytes;
+  return !value.is_unread() || ungated_bytes_ + value.tensor->bytes <= budget;
+}
+
 bool Tape::Afford(const Value& value) {
   if (!value.is_unread()) return value.reading != nullptr;
-  if (is_light && ungated_bytes_ + value.tensor->bytes > limits.ungated_bytes) return false;
+  if (is_light && !IsWithinBudget(value)) return false;
   ungated_bytes_ += value.tensor->bytes;
   return true;
 }
@@ -123,7 +129,9 @@ void Tape::ReadNow(std::span<const ValuePtr> values, History& history) {
 void Tape::AddSuspect(Suspect suspect) {
   if (suspects_.size() >= limits.values_in_model) return;
   suspect.number = NextNumber();
-  suspect.is_sentinel = !(is_light && suspect.travels) && Afford(*suspect.value);
+  // A full step ends a block at each parameter's gradient, before this one has reached a sentinel.
+  const bool may_wait = suspect.travels && (is_light || !IsWithinBudget(*suspect.value));
+  suspect.is_sentinel = !may_wait && Afford(*suspect.value);
   if (suspect.is_sentinel || suspect.question != Suspect::Question::kNone) {
     suspects_.push_back(std::move(suspect));
   }
@@ -206,6 +214,7 @@ void Tape::Release(std::span<const ValuePtr> taken) {
   for (const ValuePtr& value : taken) {
     ForEachOperand(*value, [](const ValuePtr& operand) { --operand->users; });
     value->operands.reset();
+    value->call.reset();
   }
   for (const ValuePtr& value : taken) {
     if (value->users == 0 || value->reading != nullptr) LetGo(*value);
@@ -214,6 +223,7 @@ void Tape::Release(std::span<const ValuePtr> taken) {
 }
 
 void Tape::Clear() {
+  is_in_update = false;
   model_start_ = 0;
   suspects_.clear();
   Release(Take({}, /*ends_block=*/true));
@@ -256,6 +266,7 @@ void Tape::WeakenLargest(const Value& latest, uint64_t most_bytes) {
   std::vector<ValuePtr> all;
   for (const Entry& entry : entries_) all.push_back(entry.value);
   for (const ValuePtr& value : WithAncestors(all)) {
+    value->call.reset();
     if (value->tensor == nullptr || !weakened.contains(value->tensor->storage)) continue;
     Uncount(*value->tensor);
     value->tensor->Weaken();

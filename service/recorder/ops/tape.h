@@ -29,6 +29,7 @@ struct Suspect {
   const Function* hidden_by = nullptr;
   std::shared_ptr<const OpGraph> derivative;  // The op's operands if they were read, and the op.
   std::vector<ValuePtr> given;
+  std::shared_ptr<HeldCall> call;  // Of the op, in the forward pass.
   bool travels = false;  // If it is bad, so is a sentinel of its block, unless it does no harm.
 
   // The tape sets these.
@@ -104,6 +105,8 @@ class Tape {
 
   Limits limits;
   bool is_light = false;
+  // While gradients are clipped or weights are updated. A light step then reads nothing ungated.
+  bool is_in_update = false;
 
  private:
   struct Entry {
@@ -116,6 +119,7 @@ class Tape {
     size_t holders = 0;
   };
 
+  bool IsWithinBudget(const Value& value) const;
   void Hold(const ValuePtr& value, std::unique_ptr<HeldTensor> tensor);
   void Uncount(HeldTensor& tensor);
   void DropOldest(size_t count);

@@ -31,6 +31,19 @@ class HeldTensor {
   uint64_t storage_bytes = 0;
 };
 
+// A framework's call of an op, kept so that it can be saved if it fails.
+class HeldCall {
+ public:
+  virtual ~HeldCall() = default;
+
+  // Lets go of its tensors, once it has been judged. Autograd's graph may keep it for much longer.
+  virtual void Release() = 0;
+
+  // A GPU tells too late which op failed, so it has to be offered each one's operands to copy. A
+  // block has too many for that, and is saved as a whole.
+  bool is_saved_with_block = false;
+};
+
 // Reads a framework's held tensors.
 class TensorReader {
  public:
@@ -64,6 +77,7 @@ struct Value : Computation {
   std::optional<Arguments> operands;       // Nothing if they were never seen, or were let go.
   std::unique_ptr<HeldTensor> tensor;      // While it may yet be read.
   std::shared_ptr<const Reading> reading;  // If it was read whatever any gate says.
+  std::shared_ptr<HeldCall> call;          // Of the op that computed it. It keeps the operands.
   int32_t users = 0;                       // Values on the tape that have this operand.
   int64_t visit = 0;                       // The number of the latest walk that came by.
   uint32_t index = 0;                      // In the latest OpGraph that has it.

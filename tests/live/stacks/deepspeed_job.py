@@ -91,6 +91,20 @@ def with_its_own_watcher(stage):
         tell(run, is_sound=watcher.check(), **facts)
 
 
+def skipping(stage):
+    """Its twin never meets the bad batch."""
+    import healthpill
+
+    weights = []
+    for run, steps in ((f"zero{stage}-twin", [0, 1, 3, 4]), (f"zero{stage}-skip", range(5))):
+        engine = start(run, stage, "float32")
+        with healthpill.watch(engine.module, engine.basic_optimizer, on_failure="skip"):
+            train(engine, steps, bad_step=2)
+        weight = engine.blocks[0].down.weight
+        weights.append(safe_get_full_fp32_param(weight) if stage else weight)
+    tell(run, is_like_twin=torch.equal(*weights))
+
+
 def through_trainer(run, steps, resume):
     begin(run)
     config = configuration(3, "bfloat16") | {
@@ -125,6 +139,7 @@ deepspeed.init_distributed("gloo")
 for stage in (0, 1, 2, 3):
     for precision in ("float32", "bfloat16"):
         healthy_and_resumed(stage, precision)
+    skipping(stage)
 healthy_and_resumed(1, "accumulate32")
 healthy_and_resumed(2, "float16")
 for stage in (2, 3):

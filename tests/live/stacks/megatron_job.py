@@ -156,6 +156,19 @@ def with_its_own_watcher(run, layout):
         tell(run, is_sound=watcher.check(), **facts)
 
 
+def skipping(name, layout):
+    """Its twin never meets the bad batch."""
+    import healthpill
+
+    weights = []
+    for run, steps in ((f"{name}-twin", [0, 1, 3, 4]), (f"{name}-skip", range(5))):
+        net, model, optimizer = start(run, **layout)
+        with healthpill.watch(model, optimizer, on_failure="skip"):
+            train(model, optimizer, steps, bad_step=2)
+        weights.append(list(net.parameters()))
+    tell(run, is_like_twin=all(map(torch.equal, *weights)))
+
+
 dist.init_process_group("gloo")
 for name, layout in {
     "float32": {"precision": "float32"},
@@ -179,5 +192,7 @@ for name, layout in {
     train(model, resumed, range(STEPS, STEPS + 4), STEPS + 2)
     train(*start(f"{name}-late", **layout)[1:], range(LATE + 2), LATE)
     with_its_own_watcher(f"{name}-explicit", layout)
+    if name in ("distributed", "pipeline"):
+        skipping(name, layout)
 dist.barrier()
 dist.destroy_process_group()

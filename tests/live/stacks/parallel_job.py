@@ -4,14 +4,15 @@ import contextlib
 
 import torch
 import torch.distributed as dist
-from scenarios import LATE, STEPS, Block, Net, batch, begin, expect, loss_of, plant, tell
+from scenarios import LATE, STEPS, Block, Net, Root, batch, begin, expect, loss_of, plant, tell
 from torch import nn
 from torch.distributed import pipelining
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import healthpill
+from healthpill._torch import agreement
 
 
 def fsdp1(use_orig_params):
@@ -104,6 +105,60 @@ def overflow_before_a_collective():
         optimizer.step()
 
 
+def fsdp2(run, **options):
+    begin(run)
+    model = Net()
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters())
+    return model, optimizer, healthpill.watch(model, optimizer, **options)
+
+
+def fault_in_the_backward_pass_of_fsdp2():
+    model, optimizer, watcher = fsdp2("fsdp2-backward")
+    with watcher:
+        for step in range(LATE + 2):
+            x = batch(step)
+            if step == LATE:  # The first block's root gets zeros.
+                Root.offset = 0.0
+                with torch.no_grad():
+                    model.blocks[0].up.bias.zero_()
+                x[1] *= dist.get_rank() == 0
+            optimizer.zero_grad()
+            loss_of(model, x).backward()
+            optimizer.step()
+
+
+def one_shard_is_bad(run, on_failure):
+    """Only rank 1's share of one gradient is."""
+    model, optimizer, watcher = fsdp2(run, on_failure=on_failure)
+    has_raised = False
+    with watcher:
+        for step in range(3):
+            optimizer.zero_grad()
+            loss_of(model, batch(step)).backward()
+            if (step, dist.get_rank()) == (2, 1):
+                model.blocks[0].up.weight.grad.to_local().numpy()[0] = float("nan")
+            before = [each.to_local().clone() for each in model.parameters()]
+            try:
+                optimizer.step()
+            except healthpill.TrainingFailure:
+                has_raised = True
+    after = (each.to_local() for each in model.parameters())
+    tell(run, has_raised=has_raised, is_unchanged=all(map(torch.equal, before, after)))
+
+
+def only_one_rank_skips():
+    begin("lonely")
+    agreement._HANDSHAKE_SECONDS = 0.5
+    model = nn.parallel.DistributedDataParallel(Net())
+    optimizer = torch.optim.AdamW(model.parameters())
+    with healthpill.watch(model, optimizer, on_failure="report" if dist.get_rank() else "skip"):
+        for step in range(3):
+            loss_of(model, batch(step)).backward()
+            optimizer.step()
+
+
 dist.init_process_group("gloo")
 mesh = dist.init_device_mesh("cpu", (2,))
 torch.use_deterministic_algorithms(True)  # So that torch.empty is all NaN.
@@ -129,5 +184,9 @@ for name, make in {
         watch=lambda m: healthpill.watch(m, on_failure="raise"),
     )
 overflow_before_a_collective()
+fault_in_the_backward_pass_of_fsdp2()
+one_shard_is_bad("shard-skip", "skip")
+one_shard_is_bad("shard-raise", "raise")
+only_one_rank_skips()
 dist.barrier()
 dist.destroy_process_group()

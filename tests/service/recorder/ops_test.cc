@@ -117,7 +117,7 @@ class Program {
                           .is_sentinel = is_sentinel,
                           .number = tape.NextNumber()});
     if (!is_sentinel) return;
-    for (const Note& note : ReadBlock(tape, std::exchange(sightings_, {}), {ends_block}))
+    for (const Note& note : ReadBlock(tape, std::exchange(sightings_, {}), {ends_block}).notes)
       Take(note);
   }
 

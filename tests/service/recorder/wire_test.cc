@@ -105,7 +105,7 @@ TEST(WireTest, WhatIsSaidOnceArrives) {
   ExpectBatch(EncodeTrainer({"run", "job", 3, 8, "id", 2, 5, "^a", "node", "p", 77, 1234, "boot"}) +
                   EncodeTime(99) + EncodeNode({"b", "Add", {"a", ""}, {"Log"}, "m.py", 9, true}) +
                   EncodeSource({"m.py", source}) + EncodeBlindSpot("it hides") +
-                  EncodeSavedInputs(4, "in.pt"),
+                  EncodeSavedInputs(4, "in.pt", "unit.pt", "python3"),
               R"(trainer { run: "run" fallback_run: "job" rank: 3 ranks: 8 id: "id" every: 2
                            send_every: 5 include: "^a" runs_rules: true start_time_us: 77 pid: 1234
                            pid_space: "boot" host: "node" process: "p" }
@@ -113,7 +113,7 @@ TEST(WireTest, WhatIsSaidOnceArrives) {
                  nodes { name: "b" op: "Add" inputs: ["a", ""] through: "Log" file: "m.py" line: 9
                          is_trained: true }
                  blind_spots: "it hides"
-                 saved_inputs { step: 4 path: "in.pt" }
+                 saved_inputs { step: 4 path: "in.pt" unit_path: "unit.pt" python: "python3" }
                  source_files { path: "m.py" text: ")" +
                   source + "\" }");
 }

@@ -25,7 +25,12 @@ class DeepSpeed(Stack):
     def attach(self, updates: Updates, patches: Patches) -> None:
         engine = self.owner
         wrap_update(
-            self, "_take_model_step", lambda _: not engine.was_step_applied(), updates, patches
+            self,
+            "_take_model_step",
+            lambda _: not engine.was_step_applied(),
+            self._drop,
+            updates,
+            patches,
         )
 
     def pieces(self) -> Iterable[Piece]:
@@ -73,6 +78,28 @@ class DeepSpeed(Stack):
 
     def steps_taken(self) -> int:
         return int(self.owner.global_steps)
+
+    def _drop(self) -> None:
+        """Does what the engine and its optimizer do after an overflow."""
+        engine, wrapper = self.owner, self._wrapper
+        if self._is_zero_3:
+            wrapper._pre_step()
+            wrapper._partition_all_parameters()
+            wrapper._overflow_clean_up(wrapper.loss_scale)
+        elif hasattr(wrapper, "averaged_gradients"):  # ZeRO 1 and 2.
+            wrapper.micro_step_id = -1
+            wrapper.zero_grad(set_to_none=True)
+            if wrapper.cpu_offload:
+                wrapper.reset_cpu_buffers()
+            for table in (wrapper.averaged_gradients, getattr(wrapper, "all_grad_tensors", {})):
+                table.update(dict.fromkeys(table))
+        else:
+            wrapper.zero_grad()
+            engine.zero_grad()
+        engine._step_applied, engine.losses = False, None
+        engine.skipped_steps += 1
+        engine.global_steps += 1
+        engine.global_samples += engine.train_batch_size()
 
     def _pieces_of_zero_3(self) -> Iterator[Piece]:
         wrapper = self._wrapper

@@ -23,7 +23,8 @@ class Megatron(Stack):
         return any(_members_of(optimizer))
 
     def attach(self, updates: Updates, patches: Patches) -> None:
-        wrap_update(self, "step", lambda result: not result[0], updates, patches)
+        skipped = False, None, None  # What `step` returns after an overflow.
+        wrap_update(self, "step", lambda result: not result[0], lambda: skipped, updates, patches)
         if schedules := sys.modules.get("megatron.core.pipeline_parallel.schedules"):
             _follow_loss(schedules, updates, patches)
 

@@ -1,13 +1,16 @@
 """A torch.optim.Optimizer: of the model's own parameters, or of master copies of them. It may be a
 container of others, as torchtitan's is."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
+from healthpill._source import Owner, owner_of_file
 from healthpill._torch import compat
 from healthpill._torch.patches import Patches
+from healthpill._torch.stacks.skipper import Skipper
 from healthpill._torch.stacks.stack import Piece, Stack, Updates, parameters_of
 
 _VALUES_COMPARED = 8
@@ -19,13 +22,15 @@ class Plain(Stack):
         self._copies: dict[Any, list[Piece]] = {}  # By the optimizer's tensor.
 
     def attach(self, updates: Updates, patches: Patches) -> None:
-        def vetting(closure: Any) -> Any:
-            def run_and_vet() -> Any:
-                loss = closure()
-                updates.vet_gradients(self)
-                return loss
+        skipper = Skipper(self.owner, lambda: updates.after_update(self, was_skipped=True))
 
-            return run_and_vet if callable(closure) else closure
+        def vet(loss: Any = None) -> Any:
+            if not updates.vet_gradients(self):
+                skipper.skip(loss)
+            return loss
+
+        def vetting(closure: Any) -> Any:
+            return (lambda: vet(closure())) if callable(closure) else closure
 
         def before(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
@@ -34,18 +39,24 @@ class Plain(Stack):
                 keywords = {key: vetting(value) for key, value in kwargs.items()}
                 return (args[0], *map(vetting, args[1:])), keywords
             if updates.vets:
-                updates.vet_gradients(self)
+                vet()
             return None
 
         def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-            updates.after_update(self)
+            updates.after_update(self, was_skipped=skipper.give_gradients_back())
 
         patches.handle(self.owner.register_step_pre_hook(torch.compiler.disable(before)))
         patches.handle(self.owner.register_step_post_hook(torch.compiler.disable(after)))
+        if updates.skips:
+            skipper.wrap_step(patches)
 
     def pieces(self) -> Iterable[Piece]:
         for tensor in parameters_of(self.owner):
             yield from self._copies.get(tensor) or [Piece(tensor, tensor)]
+
+    def is_in_python(self) -> bool:
+        code = getattr(inspect.unwrap(type(self.owner).step), "__code__", None)
+        return code is not None and owner_of_file(code.co_filename) != Owner.FRAMEWORK
 
     def layout(self) -> object:
         return list(map(id, parameters_of(self.owner)))

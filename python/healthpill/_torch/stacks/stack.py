@@ -33,11 +33,12 @@ class Updates(Protocol):
     """Is told when a stack updates the weights."""
 
     vets: bool  # Whether it wants `vet_gradients` called, once they exist.
+    skips: bool  # Whether that may say no.
 
     def before_update(self, stack: "Stack", has_closure: bool) -> None: ...
 
-    def vet_gradients(self, stack: "Stack") -> None:
-        """May raise TrainingFailure."""
+    def vet_gradients(self, stack: "Stack") -> bool:
+        """Whether the update is to be applied. May raise TrainingFailure."""
 
     def after_update(self, stack: "Stack", was_skipped: bool = False) -> None:
         """May raise TrainingFailure."""
@@ -66,6 +67,10 @@ class Stack(abc.ABC):
     @abc.abstractmethod
     def gradient_of(self, piece: Piece) -> Any:
         """Just before the update: the averaged gradient, or None."""
+
+    def is_in_python(self) -> bool:
+        """Whether its update is made of ops that are worth noting, as PyTorch's own are not."""
+        return False
 
     def layout(self) -> object:
         """It changes whenever the pieces do, and is quick to find."""
@@ -110,16 +115,21 @@ class Stack(abc.ABC):
 
 
 def wrap_update(
-    stack: Stack, name: str, was_skipped: Callable[[Any], bool], updates: Updates, patches: Patches
+    stack: Stack,
+    name: str,
+    was_skipped: Callable[[Any], bool],
+    drop: Callable[[], Any],
+    updates: Updates,
+    patches: Patches,
 ) -> None:
-    """Attaches a stack whose update is one call of a method. `was_skipped` gets its result."""
+    """Attaches a stack whose update is one call of a method. `was_skipped` gets its result, and
+    `drop` is called in its place if the update is to be left out."""
     method = getattr(stack.owner, name)
 
     def update(*args: Any, **kwargs: Any) -> Any:
         updates.before_update(stack, has_closure=False)
-        if updates.vets:
-            updates.vet_gradients(stack)
-        result = method(*args, **kwargs)
+        is_wanted = not updates.vets or updates.vet_gradients(stack)
+        result = method(*args, **kwargs) if is_wanted else drop()
         updates.after_update(stack, was_skipped(result))
         return result
 
