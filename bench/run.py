@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import gpu_rows
+import replay_score
 import servers
 from cluster import cluster, diagnosis_seconds
 from detection.rows import detection
@@ -199,6 +200,18 @@ def causes() -> Iterator[Row]:
     )
 
 
+def replay() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as logdir:
+        scores = list(replay_score.scores(Path(logdir)))
+    lines, right = (
+        100 * sum(getattr(score, field) for score in scores) / len(scores)
+        for field in ("has_line", "has_cause")
+    )
+    work, target = f"{len(scores)} failing kernels: the right line", Target("value", ">=", 90)
+    yield Row(work, "%", lines, "all", 100, target)
+    yield Row("the same: the right cause", "%", right, "all", 100, target)
+
+
 def store() -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=BUILD) as logdir:
         sizes = json.loads(output_of(BUILD / "bench/store_bench", logdir, str(STORED_STEPS)))
@@ -253,6 +266,7 @@ GROUPS = {
         host,
         reads,
         causes,
+        replay,
         detection,
         store,
         files,
