@@ -21,6 +21,7 @@ SLOWEST_FILES = {
     "test_gpu_bundle.py",
     "test_long_runs.py",
     "test_manual.py",
+    "test_replay.py",
     "test_stacks.py",
     "test_torch_compile.py",
     "test_torch_distributed.py",

@@ -1,5 +1,6 @@
 """Past each limit of docs/limits.md comes a refusal that names it, within a cap on memory."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -235,9 +236,14 @@ def test_a_native_batch_that_cannot_be_parsed_ends_its_stream(capped):
 def test_endless_http_headers_end_their_connection(capped):
     server = capped(128)
     address = server.url.removeprefix("http://").split(":")
-    for flood in (b"a: b\r\n" * 20 * MIB, b"a" * 200 * MIB):
-        with socket.create_connection(address) as client, pytest.raises(ConnectionError):
-            client.sendall(b"GET / HTTP/1.1\r\n" + flood)
+    for chunk in (b"a: b\r\n" * (MIB // 6), b"a" * MIB):
+        with socket.create_connection(address, timeout=5) as client:
+            # The kernel may take minutes to reset a sender that nobody reads any more.
+            with pytest.raises((ConnectionError, TimeoutError)):
+                list(map(client.sendall, [b"GET / HTTP/1.1\r\n", *[chunk] * 200]))
+            with contextlib.suppress(ConnectionError):
+                while client.recv(MIB):
+                    pass
     assert wire.http(server, "/api/debugger/clear", b"{}")[0] == 200
 
 

@@ -93,7 +93,10 @@ def light_from_step_2(monkeypatch):
 
 @pytest.mark.parametrize("program", [*diagnosis_score.programs()], ids=lambda each: each.__name__)
 @pytest.mark.usefixtures("light_from_step_2")
-def test_a_light_step_on_the_gpu_has_the_origin_of_a_full_one_on_the_cpu(files, program):
+def test_a_light_step_on_the_gpu_has_the_origin_of_a_full_one_on_the_cpu(
+    files, monkeypatch, program
+):
+    monkeypatch.setenv("HEALTHPILL_SAVE_BYTES", "0")  # Each gated copy takes the emulator long.
     on_cpu = diagnosis_score.origin_of(program, files.logdir, 2, "full", batch=128)
     with torch_on_gpu(0):
         on_gpu = diagnosis_score.origin_of(program, files.logdir, 2, batch=128)
