@@ -36,7 +36,7 @@ void HeaderLimit::Run(const std::function<void()>& connection) {
 }
 
 void HeaderLimit::NoteHeadersRead(const access::Peer& peer) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   past_headers_.insert(peer);
   peer_past_headers = peer;
 }

@@ -87,7 +87,7 @@ void Hooks::WatchGradient(nb::handle tensor, std::shared_ptr<Watched> name, bool
 }
 
 void Hooks::GiveGradientTo(std::shared_ptr<KeptCall> call, size_t output) {
-  if (last_gradient_ == nullptr || last_gradient_->call != nullptr) return;
+  if (call == nullptr || last_gradient_ == nullptr || last_gradient_->call != nullptr) return;
   last_gradient_->call = std::move(call);
   last_gradient_->output = output;
   last_gradient_->is_sentinel = true;

@@ -46,7 +46,7 @@ class Hooks : public std::enable_shared_from_this<Hooks> {
   // Of the tensor that Watch was last given.
   void WatchGradient(nb::handle tensor, std::shared_ptr<recorder::Watched> name, bool is_sentinel);
 
-  // The same tensor's gradient goes to the block's call.
+  // The same tensor's gradient goes to the block's call, unless that is null.
   void GiveGradientTo(std::shared_ptr<KeptCall> call, size_t output);
   // The gradient ends a block, and gets no record.
   void EndBlockAtGradientOf(nb::handle tensor, std::shared_ptr<recorder::Watched> name);

@@ -129,7 +129,7 @@ nb::object KeptCall::Rebuild(const Torch& torch, size_t& next) const {
     return CallMethod(value, torch.names.detach).attr("requires_grad_")();
   }
   nb::list items;
-  const nb::dict by_key;
+  nb::dict by_key;
   for (int64_t i = 0; i < argument.version_or_items; ++i) {
     const nb::object key = arguments_[next].key;
     const nb::object item = Rebuild(torch, next);

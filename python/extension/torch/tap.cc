@@ -137,7 +137,7 @@ void Tap::Record(const Outputs& outputs, nb::handle args, const std::shared_ptr<
     ValuePtr value = hooks.Watch(output.tensor, slot.activation->name);
     if (slot.is_wanted && !is_evaluation) {
       WatchForTraining(output, args, place);
-      if (call) hooks.GiveGradientTo(call, &output - outputs.data());
+      hooks.GiveGradientTo(call, &output - outputs.data());
     }
     // With no record, a block's output still tells whether the block's ops are worth reading.
     if (is_recorded) {
@@ -174,7 +174,7 @@ void Tap::Forget(const Outputs& outputs, nb::handle args, const std::shared_ptr<
     const ValuePtr value = hooks_->Watch(output.tensor, output.slot->activation->name);
     if (output.slot->is_wanted) {
       WatchForTraining(output, args, traits_.place);
-      if (call) hooks_->GiveGradientTo(call, &output - outputs.data());
+      hooks_->GiveGradientTo(call, &output - outputs.data());
     }
     tape.Release(tape.Take({&value, 1}, /*ends_block=*/false));
   }

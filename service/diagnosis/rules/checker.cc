@@ -56,7 +56,8 @@ class Checker {
       if (attempt.runs_rules) continue;
       if (i == 0 || &attempt != items[i - 1].attempt.get()) rules = &RulesOf(attempt);
       const Entry& entry = items[i].entry;
-      if (const auto* record = std::get_if<Record>(&entry); record && !rules->has_begun()) {
+      if (const auto* record = std::get_if<Record>(&entry);
+          record != nullptr && !rules->has_begun()) {
         rules->Recall(stored.Before(attempt, record->step));
       }
       if (const auto* graph = std::get_if<Graph>(&entry)) {

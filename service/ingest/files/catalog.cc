@@ -114,7 +114,7 @@ class Cataloger::Pass {
     file(entry);
     if (!progress_.rules) return;
     rules::RuleSet& rules = *progress_.rules;
-    if (const auto* record = std::get_if<Record>(&entry); record && !rules.has_begun()) {
+    if (const auto* record = std::get_if<Record>(&entry); record != nullptr && !rules.has_begun()) {
       rules.Recall(recall_(record->step));
     }
     std::vector<Entry> found;

@@ -43,9 +43,9 @@ std::vector<v1::Section> ReadContents(FrameReader& frames) {
     const absl::StatusOr<Piece> piece = frames.Read(offset, batch);
     if (!piece.ok() || piece->kind != Piece::Kind::kBatch || !batch.has_contents()) return {};
     auto& listed = *batch.mutable_contents()->mutable_sections();
-    for (auto section = listed.rbegin(); section != listed.rend(); ++section) {
-      if (!IsSound(*section, sections.empty() ? offset : sections.back().begin())) return {};
-      sections.push_back(std::move(*section));
+    for (int i = listed.size(); i-- > 0;) {
+      if (!IsSound(listed[i], sections.empty() ? offset : sections.back().begin())) return {};
+      sections.push_back(std::move(listed[i]));
     }
   }
   if (sections.empty() || sections.back().begin() != 0) return {};

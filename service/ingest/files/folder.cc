@@ -156,6 +156,7 @@ using ByTrainer = std::map<std::pair<std::string, int64_t>, RankFile>;  // By id
 
 // A machine's clock may be behind. If a trainer found a file that has not grown since, it began
 // after that one's end, and its own times are moved to say so.
+// NOLINTNEXTLINE(misc-no-recursion): at most kDeepest.
 void CorrectTimes(RankFile& file, ByTrainer& files, std::set<const RankFile*>& corrected,
                   int depth = 0) {
   constexpr int kDeepest = 4096;

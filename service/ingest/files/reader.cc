@@ -289,7 +289,7 @@ class FilesReader final : public store::Reader {
   }
 
   // By a reader of the rank's earlier attempts alone, since this one is being cataloged.
-  rules::EarlierSteps StepsBefore(const CatalogedFile& resumed, int64_t step) const {
+  static rules::EarlierSteps StepsBefore(const CatalogedFile& resumed, int64_t step) {
     const StoredAttempt& attempt = resumed.file.attempt;
     if (attempt.number == 0 || step <= 0) return {};
     FilesReader earlier(std::make_shared<CatalogedFiles>(&resumed - attempt.number, &resumed), {});
