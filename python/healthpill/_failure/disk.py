@@ -1,5 +1,7 @@
-"""A logdir may stall, as NFS does, and a failure must still be reported."""
+"""Writes a failure's files. A logdir may stall, as NFS does, and it must still be reported."""
 
+import functools
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -8,6 +10,9 @@ from typing import TypeVar
 _LONGEST_SECONDS = 10
 
 _T = TypeVar("_T")
+
+# An `opener` for a file with the user's data.
+for_owner_only = functools.partial(os.open, mode=0o600)
 
 
 def in_time(work: Callable[[], _T], seconds: float = _LONGEST_SECONDS) -> _T:

@@ -1,7 +1,6 @@
 """Diagnoses this rank when it turns bad or diverges, and does what `on_failure` says."""
 
 import contextlib
-import functools
 import logging
 import os
 import shlex
@@ -226,7 +225,7 @@ class Judge:
     def _write(self, save: Callable[[BinaryIO], None], name: str) -> str:
         path = self._settings.folder / name
         try:
-            with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
+            with open(path, "xb", opener=disk.for_owner_only) as file:
                 save(file)
         except Exception:
             with contextlib.suppress(OSError):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +58,7 @@ def examine(failure: Failure, unit: Unit) -> Conclusion:
     evidence = repeats[:1]
     variants = list(_variants(unit, is_compiled))
     if variants and side_effects_of(unit).draws_from_torch:
-        evidence.append(attempt("with other random numbers", Variant(False, draws_anew=True)))
+        evidence.append(attempt("with other random numbers", replace(AS_SAVED, draws_anew=True)))
         if not evidence[-1].fails:  # The compiler and other backends draw others too.
             variants = [each for each in variants if each[0] == "precision"]
     for cause, experiment, variant in variants:

@@ -31,8 +31,7 @@ def to_json(
     failure: Failure, conclusion: Conclusion, origin: dict[str, Any], script: str | None
 ) -> dict[str, Any]:
     cause, unit = conclusion.cause, conclusion.unit
-    machine = ", ".join(filter(None, [failure.host, failure.card]))
-    remedy = _REMEDIES[cause].format(machine=machine)
+    remedy = _REMEDIES[cause].format(machine=_machine(failure.host, failure.card))
     if cause == "repeatable":
         remedy = origin["remedy"] or remedy
     return {
@@ -77,10 +76,14 @@ def to_text(result: dict[str, Any]) -> str:
         "Source": [f"{source['file']}:{source['line']}", f"  {source['text'] or ''}"]
         if source
         else [],
-        "Machine": [", ".join(filter(None, [result["host"], result["card"]]))]
+        "Machine": [_machine(result["host"], result["card"])]
         if result["cause"] == "not_reproduced"
         else [],
         "Remedy": [result["remedy"]],
         "Script": [result["script"]] if result["script"] else [],
     }
     return lay_out(result["headline"], list(sections.items()))
+
+
+def _machine(host: str, card: str | None) -> str:
+    return f"{host}, {card}" if card else host

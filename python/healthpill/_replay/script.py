@@ -1,9 +1,7 @@
 """Writes a Python file that shows a failure with PyTorch alone."""
 
 import base64
-import functools
 import io
-import os
 import re
 import subprocess
 import sys
@@ -16,6 +14,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from healthpill._failure import disk
 from healthpill._replay import context, definitions
 from healthpill._replay.file import Failure, ReplayError, Unit
 from healthpill._replay.running import AS_SAVED, Run, Variant
@@ -211,5 +210,5 @@ def _check(text: str, data: bytes, data_name: str) -> None:
 
 
 def _write_privately(path: Path, data: bytes) -> None:
-    with open(path, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
+    with open(path, "wb", opener=disk.for_owner_only) as file:
         file.write(data)

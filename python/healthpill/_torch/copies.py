@@ -12,9 +12,8 @@ from healthpill import _native
 from healthpill._torch.tensors import TORCH
 
 _ids = itertools.count()
-_lock = (
-    threading.Lock()
-)  # Guards these two, and keeps a copy that one thread took from being missed.
+# Guards the next two, and is held until a copy that was taken has reached its owner.
+_lock = threading.Lock()
 _awaited: "weakref.WeakValueDictionary[int, Copies]" = weakref.WeakValueDictionary()
 _devices: set[int] = set()
 

@@ -107,7 +107,8 @@ class Suspect:
             raise UnsavedError("with its code, it needs --save_bytes to be larger") from None
         except Exception as error:
             raise UnsavedError(f"it cannot be pickled: {error}") from None
-        self._doubts += ["it lacks one of its hooks"] * lacks_hooks
+        if lacks_hooks:
+            self._doubts.append("it lacks one of its hooks")
         doubts = list(dict.fromkeys(self._doubts))
         return Unit(
             self.name,
